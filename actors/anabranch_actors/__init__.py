@@ -1,0 +1,1 @@
+"""Hosts a coordinator and its workers on Ray."""

@@ -1,0 +1,1 @@
+"""Speculative branch-and-merge work for agents, on Ray."""

@@ -1,0 +1,1 @@
+"""What user code runs against: the branch, its steps, its children and its judgement."""

@@ -1,0 +1,1 @@
+"""Runs branches against a replica, and replays them until they merge."""
