@@ -53,7 +53,7 @@ class Stamp(Packed):
     revision: int
     branch: str
     tag: str | None = None
-    span: bytes | None = None  # The merge's span, when traced.
+    span: bytes | None = None  # The span of the attempt that merged, when traced.
     lane: str | None = None  # The ordered map that the branch belongs to.
     changer: Stamp | None = None  # Set by an equal rewrite: who last changed the value.
     retags: tuple[tuple[int, str | None], ...] = ()  # (until revision, tag), newest first.
@@ -77,7 +77,7 @@ class Mismatch(Packed):
     now: Stored = None
     revision: int | None = None
     branch: str | None = None
-    span: bytes | None = None  # The rival's merge span, when traced.
+    span: bytes | None = None  # The span of the rival's attempt, when traced.
 
 
 class Failure(Packed):
