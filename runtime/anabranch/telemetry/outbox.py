@@ -1,0 +1,81 @@
+"""Encoded spans that wait for the collector, in bounded memory, and the thread that sends them."""
+
+import os
+import threading
+from collections import defaultdict, deque
+from typing import Final
+
+from opentelemetry.sdk.resources import Resource
+
+from anabranch.telemetry import wire
+from anabranch.telemetry.environment import positive
+from anabranch.telemetry.sender import Sender
+
+# Well under the 4 MiB that a collector takes over gRPC.
+REQUEST_BYTES: Final = 1 << 20
+# About 300,000 of our spans. Past it, the oldest request is dropped with a warning.
+REQUESTS_MAX: Final = 64
+
+
+class Outbox:
+    def __init__(self, resource: Resource, sender: Sender) -> None:
+        self._resource = wire.resource(resource)
+        self._sender = sender
+        name = "OTEL_BSP_SCHEDULE_DELAY"
+        self._delay = positive(name, os.environ.get(name), 1000) / 1000
+        self._lock = threading.Lock()
+        self._scopes: dict[bytes, bytearray] = defaultdict(bytearray)
+        self._size = 0
+        self._requests: deque[bytes] = deque(maxlen=REQUESTS_MAX)
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="anabranch-spans", daemon=True)
+        self._thread.start()
+
+    def put(self, scope: bytes, span: bytes) -> None:
+        with self._lock:
+            self._scopes[scope] += span
+            self._size += len(span)
+            if self._size < REQUEST_BYTES:
+                return
+            overflowed = len(self._requests) == REQUESTS_MAX
+            self._seal()
+        self._wake.set()
+        if overflowed:
+            self._sender.warn("it takes them more slowly than they are made")
+
+    def flush(self) -> None:
+        """Has the thread send what there is, and then end."""
+        self._sender.closing.set()
+        self._wake.set()
+
+    def close(self, timeout: float) -> None:
+        self._thread.join(timeout)
+        if self._thread.is_alive():
+            self._sender.warn("it had not taken them all when the runtime closed")
+            with self._lock:
+                self._seal()
+                self._requests.clear()
+
+    def _seal(self) -> None:
+        if self._size:
+            self._requests.append(wire.request(self._resource, self._scopes))
+            self._scopes.clear()
+            self._size = 0
+
+    def _take(self, *, partial: bool) -> bytes | None:
+        with self._lock:
+            if partial and not self._requests:
+                self._seal()
+            return self._requests.popleft() if self._requests else None
+
+    def _run(self) -> None:
+        closing = False
+        while not closing:
+            self._wake.wait(self._delay)
+            self._wake.clear()
+            closing = self._sender.closing.is_set()
+            request = self._take(partial=True)
+            while request:
+                self._sender.send(request)
+                request = self._take(partial=closing)
+        self._sender.close()
