@@ -1,0 +1,218 @@
+"""Runs a Python script on a cluster, through Ray's Jobs API."""
+
+import asyncio
+import json
+import logging
+import os
+import shlex
+import tempfile
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+from urllib.parse import urlsplit
+from zipfile import ZipFile
+
+import aiohttp
+from ray._private.runtime_env.packaging import _dir_travel
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+
+# What Ray's dashboard takes in one request.
+FOLDER_BYTES_MAX: Final = 100 * 2**20
+# A wrong address must fail soon. Once it has answered, an upload may take its time.
+_GREETING_SECONDS: Final = 5
+_REQUEST_SECONDS: Final = 300
+_POLL_SECONDS: Final = 0.1
+
+# Runs on the cluster, where only Ray and what Ray needs can be counted on.
+_SURVEY: Final = """
+import importlib.metadata, json, platform
+versions = {d.name: d.version for d in reversed(list(importlib.metadata.distributions()))}
+print(json.dumps({"python": platform.python_version(), "packages": versions}))
+"""
+
+
+class JobError(Exception):
+    """A job could not be packed, started or followed. The message holds no secret."""
+
+
+@dataclass(frozen=True)
+class Software:
+    """The versions that a job on the cluster starts with."""
+
+    python: str
+    packages: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """`python script *arguments`, in a copy of `files`. Paths are relative to this folder."""
+
+    id: str
+    script: Path
+    arguments: Sequence[str]
+    files: Sequence[Path]
+    packages: Sequence[Path]
+    requirements: Sequence[str]
+    variables: Mapping[str, str]
+
+
+def new_job_id() -> str:
+    return f"anabranch-{uuid.uuid4().hex[:12]}"
+
+
+def files_to_ship(stays: Callable[[Path], bool]) -> list[Path]:
+    """The files under this folder, less what `stays`, `.gitignore` and `.rayignore` hold back."""
+    folder = Path.cwd()
+    files: list[Path] = []
+    size = 0
+
+    def take(path: Path) -> None:
+        nonlocal size
+        if path.is_file():
+            files.append(path.relative_to(folder))
+            size += path.stat().st_size
+        if size > FOLDER_BYTES_MAX:
+            largest = max(files, key=os.path.getsize)
+            raise JobError(
+                f"{folder} holds more than the {FOLDER_BYTES_MAX >> 20} MiB that a job can take. "
+                f"List what the job does not need in a .rayignore file, such as {str(largest)!r}."
+            )
+
+    _quieten_ray()
+    _dir_travel(folder, [lambda path: path != folder and stays(path)], take, include_gitignore=True)
+    return files
+
+
+class JobServer:
+    """The Jobs API at one address. Ray's token comes from where Ray itself looks for it."""
+
+    def __init__(self, address: str) -> None:
+        url = address if "://" in address else f"http://{address}"
+        self.address = _without_password(url)
+        # Ray prefers this variable, and then RAY_ADDRESS, to the address that it is given.
+        os.environ["RAY_API_SERVER_ADDRESS"] = url
+        _quieten_ray()
+        with self._explained():
+            try:
+                self._client = _Client(url)
+            except (OSError, RuntimeError, ValueError, LookupError, TypeError):
+                raise JobError(
+                    f"no Ray Jobs server answers at {self.address}. Give the address of the "
+                    "cluster's dashboard, such as http://127.0.0.1:8265."
+                ) from None
+
+    def software(self) -> Software:
+        """Ask the head node, with a short job that is then deleted."""
+        with self._explained():
+            survey = self._client.submit_job(entrypoint=shlex.join(["python", "-c", _SURVEY]))
+            succeeded = self._wait(survey).status is JobStatus.SUCCEEDED
+            last_line = self._client.get_job_logs(survey).strip().rpartition("\n")[2]
+            self._client.delete_job(survey)
+        if not succeeded:
+            raise JobError(f"the cluster at {self.address} cannot run `python`: {last_line}")
+        return Software(**json.loads(last_line))
+
+    def start(self, job: Job) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            archive = Path(scratch, "folder.zip")
+            with ZipFile(archive, "w", strict_timestamps=False) as packed:
+                for file in job.files:
+                    packed.write(file)
+            runtime_env = {
+                "working_dir": str(archive),
+                "py_modules": [str(package) for package in job.packages],
+                "excludes": ["__pycache__"],
+                "env_vars": {name: _literal(value) for name, value in job.variables.items()},
+            }
+            if job.requirements:
+                runtime_env["pip"] = list(job.requirements)
+            command = shlex.join(["python", f"./{job.script.as_posix()}", *job.arguments])
+            with self._explained():
+                self._client.submit_job(
+                    submission_id=job.id, entrypoint=command, runtime_env=runtime_env
+                )
+
+    def relay_output(self, job_id: str, write: Callable[[str], None]) -> bool:
+        """Pass on the job's output as it comes. False if the stream broke before the job ended."""
+
+        async def relay() -> None:
+            async for text in self._client.tail_job_logs(job_id):
+                write(text)
+
+        try:
+            asyncio.run(relay())
+        except (aiohttp.ClientError, RuntimeError):
+            return False
+        with self._explained():
+            return self._client.get_job_status(job_id).is_terminal()
+
+    def exit_code(self, job_id: str) -> int:
+        """Wait for the job's end. A signal gives 128 plus its number, as in a shell."""
+        with self._explained():
+            details = self._wait(job_id)
+        if details.status is JobStatus.STOPPED:
+            raise JobError(f"job {job_id} was stopped on the cluster.")
+        code: int | None = details.driver_exit_code
+        if code is None:
+            raise JobError(f"job {job_id} failed on the cluster: {details.message}")
+        return code if code >= 0 else 128 - code
+
+    def stop(self, job_id: str) -> None:
+        with self._explained():
+            self._client.stop_job(job_id)
+            self._wait(job_id)
+
+    def _wait(self, job_id: str) -> JobDetails:
+        while not (details := self._client.get_job_info(job_id)).status.is_terminal():
+            time.sleep(_POLL_SECONDS)
+        return details
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except AuthenticationError:
+            raise JobError(
+                f"Ray's token is missing, or is not that of {self.address}. Set RAY_AUTH_TOKEN or "
+                "RAY_AUTH_TOKEN_PATH to the cluster's, or RAY_AUTH_MODE=disabled if it has none."
+            ) from None
+        except OSError:
+            raise JobError(f"lost touch with {self.address}.") from None
+        except RuntimeError as error:
+            raise JobError(f"{self.address} refused: {error}") from None
+
+
+class _Client(JobSubmissionClient):
+    """Ray's client sets no timeout, so it would wait for ever on a silent port."""
+
+    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
+        seconds = _GREETING_SECONDS if endpoint == "/api/version" else _REQUEST_SECONDS
+        return super()._do_request(method, endpoint, timeout=seconds, **options)
+
+
+def _without_password(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        parts = None
+    if parts is None or parts.scheme not in ("http", "https"):
+        raise JobError(
+            "the address must be that of Ray's dashboard, such as http://127.0.0.1:8265."
+        )
+    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+
+
+def _literal(value: str) -> str:
+    # Ray expands $NAME in a value, and then drops each ${NAME} that is unset.
+    return value.replace("$", "$${ANABRANCH_NEVER_SET}")
+
+
+def _quieten_ray() -> None:
+    for name in ("ray.dashboard.modules", "ray._private.runtime_env"):
+        logging.getLogger(name).propagate = False
+        logging.getLogger(name).addHandler(logging.NullHandler())
