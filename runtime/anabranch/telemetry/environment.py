@@ -55,3 +55,7 @@ def positive(name: str, text: str | None, default: float) -> float:
         pass
     logger.warning("%s must be a positive number, not %r. Using %s.", name, text, default)
     return default
+
+
+def milliseconds(name: str, default: float) -> float:
+    return positive(name, os.environ.get(name), default)

@@ -17,6 +17,7 @@ from opentelemetry.sdk.metrics.export import (
 from opentelemetry.sdk.resources import Resource
 
 from anabranch.model.records import Totals
+from anabranch.telemetry.environment import milliseconds
 from anabranch.telemetry.sender import Sender
 
 LATENCY_BOUNDS_SECONDS: Final = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 5, 30)
@@ -55,7 +56,8 @@ class _Exporter(OTLPMetricExporter):
 class Metrics:
     def __init__(self, resource: Resource, sender: Sender) -> None:
         self._sender = sender
-        self._reader = PeriodicExportingMetricReader(_Exporter(sender))
+        interval = milliseconds("OTEL_METRIC_EXPORT_INTERVAL", 60_000)
+        self._reader = PeriodicExportingMetricReader(_Exporter(sender), interval)
         self._provider = MeterProvider(
             [self._reader], resource, AlwaysOffExemplarFilter(), shutdown_on_exit=False
         )

@@ -96,6 +96,7 @@ class LeanSpan(OpenSpan, trace.NonRecordingSpan):
         self._parent_id = parent_id
         self.attributes = attributes
         self._extras = [wire.link(link) for link in links]
+        self._added: dict[str, bytes] = {}
         self._start = start or time.time_ns()
 
     def finish(self, end: int | None = None) -> None:
@@ -106,7 +107,7 @@ class LeanSpan(OpenSpan, trace.NonRecordingSpan):
             self._extras.append(wire.error(self._error))
         times = self._start, end or time.time_ns()
         span = wire.span(self._name, self.context, self._parent_id, *times, self.attributes)
-        outbox.put(wire.OUR_SCOPE, wire.in_scope(span + b"".join(self._extras)))
+        outbox.put(wire.OUR_SCOPE, wire.in_scope(span, *self._extras, *self._added.values()))
 
     def _as_current(self) -> contexts.Context:
         return trace.set_span_in_context(self, contexts.set_value(USER_PROVIDER, self._users))
@@ -118,7 +119,7 @@ class LeanSpan(OpenSpan, trace.NonRecordingSpan):
         return self._outbox is not None
 
     def set_attribute(self, key: str, value: Any) -> None:
-        self.attributes[key] = tuple(value) if isinstance(value, list) else value
+        self._added[key] = wire.attribute(key, value)
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         for key, value in attributes.items():

@@ -1,6 +1,5 @@
 """Encoded spans that wait for the collector, in bounded memory, and the thread that sends them."""
 
-import os
 import threading
 from collections import defaultdict, deque
 from typing import Final
@@ -8,7 +7,7 @@ from typing import Final
 from opentelemetry.sdk.resources import Resource
 
 from anabranch.telemetry import wire
-from anabranch.telemetry.environment import positive
+from anabranch.telemetry.environment import milliseconds
 from anabranch.telemetry.sender import Sender
 
 # Well under the 4 MiB that a collector takes over gRPC.
@@ -21,9 +20,8 @@ class Outbox:
     def __init__(self, resource: Resource, sender: Sender) -> None:
         self._resource = wire.resource(resource)
         self._sender = sender
-        name = "OTEL_BSP_SCHEDULE_DELAY"
-        self._delay = positive(name, os.environ.get(name), 1000) / 1000
-        self._lock = threading.Lock()
+        self._delay = milliseconds("OTEL_BSP_SCHEDULE_DELAY", 1000) / 1000
+        self._lock = threading.RLock()  # The garbage collector may end a span within `put`.
         self._scopes: dict[bytes, bytearray] = defaultdict(bytearray)
         self._size = 0
         self._requests: deque[bytes] = deque(maxlen=REQUESTS_MAX)
@@ -58,9 +56,8 @@ class Outbox:
 
     def _seal(self) -> None:
         if self._size:
-            self._requests.append(wire.request(self._resource, self._scopes))
-            self._scopes.clear()
-            self._size = 0
+            scopes, self._scopes, self._size = self._scopes, defaultdict(bytearray), 0
+            self._requests.append(wire.request(self._resource, scopes))
 
     def _take(self, *, partial: bool) -> bytes | None:
         with self._lock:

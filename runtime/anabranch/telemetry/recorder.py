@@ -15,6 +15,7 @@ from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, Tracer, TracerProvider
 from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import Decision
 
 from anabranch.telemetry import wire
 from anabranch.telemetry.context import FLAGS, SPAN, TRACE, merge_of
@@ -122,7 +123,8 @@ class Recorder:
         """The parent for our first span in a trace. The sampler's word holds for all below it."""
         caller = current.get_span_context()
         trace_id = caller.trace_id if caller.is_valid else self._ids.generate_trace_id()
-        sampled = self._users.sampler.should_sample(None, trace_id, name).decision.is_sampled()
+        decision = self._users.sampler.should_sample(None, trace_id, name).decision
+        sampled = decision is Decision.RECORD_AND_SAMPLE
         return pack(trace.SpanContext(trace_id, caller.span_id, False, trace.TraceFlags(sampled)))
 
     def _flush_application(self) -> None:

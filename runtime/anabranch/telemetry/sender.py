@@ -1,4 +1,4 @@
-"""Sends encoded OTLP requests. The stock exporters take only the SDK's objects, and log each retry."""
+"""Sends encoded OTLP. The stock exporters take only the SDK's objects, and log each retry."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ class Sender(ABC):
         self._signal = signal
         self._option = partial(option, settings, signal)
         self._endpoint = self._option("ENDPOINT")
+        self._shared = not settings.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT")
         self._headers = dict(parse_env_headers(self._option("HEADERS"), liberal=True))
         self._compression = self._option("COMPRESSION").strip().lower()
         # In seconds, as Python's stock exporters read it.
@@ -58,7 +59,7 @@ class Sender(ABC):
             try:
                 return self._post(request)
             except SendError as error:
-                if error.unserved and self._signal == "metrics":
+                if error.unserved and self._shared and self._signal == "metrics":
                     return None  # A collector for traces alone, such as Jaeger.
                 if not error.transient or self.closing.is_set() or time.monotonic() > deadline:
                     return self.warn(str(error))
@@ -80,7 +81,7 @@ class Sender(ABC):
 class HttpSender(Sender):
     def __init__(self, settings: Mapping[str, str], signal: Signal) -> None:
         super().__init__(settings, signal)
-        if not settings.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT"):
+        if self._shared:
             self._endpoint = f"{self._endpoint.removesuffix('/')}/v1/{signal}"
         self._headers["content-type"] = "application/x-protobuf"
         if self._compression in _COMPRESSORS:

@@ -4,6 +4,9 @@ Encoded messages of one type merge when they are joined. So a piece that recurs,
 do, is encoded once, and a request is put together from encoded spans without parsing them.
 """
 
+# Protobuf ships no types.
+# mypy: warn-return-any=false
+
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Final
@@ -31,7 +34,7 @@ def span(
         start_time_unix_nano=start,
         end_time_unix_nano=end,
     )
-    pieces = [_attribute(key, value) for key, value in attributes.items() if value is not None]
+    pieces = [_recurring_attribute(*item) for item in attributes.items() if item[1] is not None]
     return head.SerializeToString() + b"".join(pieces)
 
 
@@ -52,8 +55,17 @@ def event(name: str, attributes: Mapping[str, Any], time: int) -> bytes:
     return piece.SerializeToString()
 
 
-def in_scope(span: bytes) -> bytes:
-    return _field(ScopeSpans.SPANS_FIELD_NUMBER, span)
+def attribute(key: str, value: object) -> bytes:
+    piece = Span()
+    _fill(piece.attributes.add(key=_text(key)).value, value)
+    return piece.SerializeToString()
+
+
+_recurring_attribute: Final = lru_cache(maxsize=4096, typed=True)(attribute)
+
+
+def in_scope(*pieces: bytes) -> bytes:
+    return _field(ScopeSpans.SPANS_FIELD_NUMBER, b"".join(pieces))
 
 
 def sdk_span(span: ReadableSpan) -> tuple[bytes, bytes]:
@@ -74,13 +86,6 @@ def request(resource: bytes, scopes: Mapping[bytes, bytearray]) -> bytes:
     number = ResourceSpans.SCOPE_SPANS_FIELD_NUMBER
     body = b"".join(_field(number, scope + spans) for scope, spans in scopes.items())
     return _field(1, resource + body)  # A request's only field.
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _attribute(key: str, value: object) -> bytes:
-    piece = Span()
-    _fill(piece.attributes.add(key=_text(key)).value, value)
-    return piece.SerializeToString()
 
 
 def _fill(target: AnyValue, value: object) -> None:
