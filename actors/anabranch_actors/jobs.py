@@ -28,11 +28,16 @@ _GREETING_SECONDS: Final = 5
 _REQUEST_SECONDS: Final = 300
 _POLL_SECONDS: Final = 0.1
 
-# Runs on the cluster, where only Ray and what Ray needs can be counted on.
+# As `sitecustomize`, this runs in Ray's own Python, which the `python` on PATH need not be.
 _SURVEY: Final = """
-import importlib.metadata, json, platform
-versions = {d.name: d.version for d in reversed(list(importlib.metadata.distributions()))}
-print(json.dumps({"python": platform.python_version(), "packages": versions}))
+import importlib.metadata, json, os, platform, sys
+
+found = reversed(list(importlib.metadata.distributions()))
+os.environ["SURVEY"] = json.dumps({
+    "interpreter": sys.executable,
+    "python": platform.python_version(),
+    "packages": {each.metadata.get("Name", ""): each.version for each in found},
+})
 """
 
 
@@ -42,17 +47,19 @@ class JobError(Exception):
 
 @dataclass(frozen=True)
 class Software:
-    """The versions that a job on the cluster starts with."""
+    """What a job on the cluster starts with: a path, and versions."""
 
+    interpreter: str
     python: str
     packages: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Job:
-    """`python script *arguments`, in a copy of `files`. Paths are relative to this folder."""
+    """`interpreter script *arguments`, in a copy of `files`. Paths are relative to this folder."""
 
     id: str
+    interpreter: str
     script: Path
     arguments: Sequence[str]
     files: Sequence[Path]
@@ -97,25 +104,32 @@ class JobServer:
         # Ray prefers this variable, and then RAY_ADDRESS, to the address that it is given.
         os.environ["RAY_API_SERVER_ADDRESS"] = url
         _quieten_ray()
-        with self._explained():
-            try:
-                self._client = _Client(url)
-            except (OSError, RuntimeError, ValueError, LookupError, TypeError):
-                raise JobError(
-                    f"no Ray Jobs server answers at {self.address}. Give the address of the "
-                    "cluster's dashboard, such as http://127.0.0.1:8265."
-                ) from None
+        try:
+            self._client = _Client(url)
+        except AuthenticationError:
+            raise JobError(
+                f"Ray's token is missing, or is not that of {self.address}. Set RAY_AUTH_TOKEN or "
+                "RAY_AUTH_TOKEN_PATH to the cluster's, or RAY_AUTH_MODE=disabled if it has none."
+            ) from None
+        except (OSError, RuntimeError, ValueError, LookupError, TypeError):
+            raise JobError(
+                f"no Ray Jobs server answers at {self.address}. Give the address of the "
+                "cluster's dashboard, such as http://127.0.0.1:8265."
+            ) from None
 
     def software(self) -> Software:
         """Ask the head node, with a short job that is then deleted."""
-        with self._explained():
-            survey = self._client.submit_job(entrypoint=shlex.join(["python", "-c", _SURVEY]))
-            succeeded = self._wait(survey).status is JobStatus.SUCCEEDED
-            last_line = self._client.get_job_logs(survey).strip().rpartition("\n")[2]
+        with tempfile.TemporaryDirectory() as folder, self._explained():
+            Path(folder, "sitecustomize.py").write_text(_SURVEY)
+            survey = self._client.submit_job(
+                entrypoint="printenv SURVEY", runtime_env={"working_dir": folder}
+            )
+            details = self._wait(survey)
+            if details.status is not JobStatus.SUCCEEDED:
+                raise JobError(f"the cluster at {self.address} cannot run a job: {details.message}")
+            output = self._client.get_job_logs(survey)
             self._client.delete_job(survey)
-        if not succeeded:
-            raise JobError(f"the cluster at {self.address} cannot run `python`: {last_line}")
-        return Software(**json.loads(last_line))
+        return Software(**json.loads(next(x for x in output.splitlines() if x.startswith("{"))))
 
     def start(self, job: Job) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -129,9 +143,11 @@ class JobServer:
                 "excludes": ["__pycache__"],
                 "env_vars": {name: _literal(value) for name, value in job.variables.items()},
             }
+            python = job.interpreter
             if job.requirements:
                 runtime_env["pip"] = list(job.requirements)
-            command = shlex.join(["python", f"./{job.script.as_posix()}", *job.arguments])
+                python = "python"  # Ray activates the environment that it builds.
+            command = shlex.join([python, f"./{job.script.as_posix()}", *job.arguments])
             with self._explained():
                 self._client.submit_job(
                     submission_id=job.id, entrypoint=command, runtime_env=runtime_env
@@ -176,15 +192,10 @@ class JobServer:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except AuthenticationError:
-            raise JobError(
-                f"Ray's token is missing, or is not that of {self.address}. Set RAY_AUTH_TOKEN or "
-                "RAY_AUTH_TOKEN_PATH to the cluster's, or RAY_AUTH_MODE=disabled if it has none."
-            ) from None
+        except (AuthenticationError, RuntimeError) as error:
+            raise JobError(f"{self.address} refused: {error}") from None
         except OSError:
             raise JobError(f"lost touch with {self.address}.") from None
-        except RuntimeError as error:
-            raise JobError(f"{self.address} refused: {error}") from None
 
 
 class _Client(JobSubmissionClient):

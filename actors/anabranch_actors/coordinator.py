@@ -1,0 +1,155 @@
+"""The actor that hosts the coordinator, and the way to it."""
+
+import contextlib
+import os
+import pickle
+import threading
+import traceback
+import uuid
+from functools import partial
+from typing import Any
+
+import ray
+from ray import exceptions
+from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from anabranch_actors.connection import Connection
+from anabranch_actors.process import Surroundings, tune_collector
+
+NAMESPACE = "anabranch"
+CALL_SECONDS = 30.0
+# A large request or reply gets longer, as if it moved no faster than this.
+_BYTES_PER_SECOND = 10e6
+_LARGE_REPLY_SECONDS = 120
+_CLOSE_SECONDS = 10
+_CALLS_AT_ONCE = 768
+
+
+class AnabranchCoordinator:
+    """Ray never restarts an actor whose constructor raised, so a failed build is retried later."""
+
+    def __init__(self, source: str | bytes) -> None:
+        """`source` is the plan's key on Ray's head, or a pickled reference to it."""
+        self._source = source
+        self._service: Any = None
+        self._building = threading.Lock()
+        with contextlib.suppress(Exception):  # The first call tries again, and reports.
+            self._build()
+
+    def _fetch_plan(self) -> Any:
+        if isinstance(self._source, str):
+            return internal_kv._internal_kv_get(self._source, namespace=NAMESPACE)
+        return ray.get(pickle.loads(self._source))
+
+    def _build(self) -> Any:
+        with self._building:
+            if self._service is None:
+                surroundings, factory = pickle.loads(self._fetch_plan())
+                surroundings.adopt({})
+                self._service = pickle.loads(factory)(partial(os._exit, 1))
+                tune_collector()
+            return self._service
+
+    def call(self, request: bytes) -> bytes | str:
+        """Return the reply, or a traceback: the exception itself might not load in the caller."""
+        try:
+            service = self._build() if self._service is None else self._service
+            reply: bytes = service.call(request)
+        except BaseException:
+            return traceback.format_exc()
+        return reply
+
+    def close(self) -> None:
+        if isinstance(self._source, str):
+            internal_kv._internal_kv_del(self._source, namespace=NAMESPACE)
+        if self._service is not None:
+            self._service.close()
+
+
+class RayEndpoint:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._submit = actor.call.remote
+        self._connection = Connection()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RayEndpoint, (self._actor,)
+
+    def call(self, request: bytes) -> bytes:
+        if not self._connection.alive():
+            raise ConnectionAbortedError("Ray was shut down while the runtime was open")
+        try:
+            reply = _await(self._submit(request), CALL_SECONDS + len(request) / _BYTES_PER_SECOND)
+        except (exceptions.ActorDiedError, exceptions.ActorUnschedulableError) as error:
+            raise ConnectionAbortedError(f"the coordinator is gone for good: {error}") from None
+        except exceptions.GetTimeoutError:
+            raise ConnectionError(f"the coordinator gave no answer in {CALL_SECONDS:g} s") from None
+        except exceptions.RayError as error:
+            raise ConnectionError(f"the coordinator cannot be reached: {error}") from None
+        if isinstance(reply, str):
+            raise RuntimeError(f"the coordinator raised an exception:\n{reply}")
+        return reply
+
+
+def _await(reply: Any, seconds: float) -> bytes | str:
+    try:
+        return ray.get(reply, timeout=seconds)  # type: ignore[no-any-return]
+    except exceptions.GetTimeoutError:
+        if not ray.wait([reply], timeout=0, fetch_local=False)[0]:
+            raise
+    return ray.get(reply, timeout=_LARGE_REPLY_SECONDS)  # type: ignore[no-any-return]
+
+
+_ACTOR: Any = ray.remote(  # type: ignore[call-overload]
+    num_cpus=0,
+    max_restarts=-1,
+    max_task_retries=0,
+    max_concurrency=_CALLS_AT_ONCE,
+    enable_task_events=False,
+)(AnabranchCoordinator)
+
+
+class Coordinator:
+    """Starts the actor, or finds the one of that name."""
+
+    def __init__(
+        self, factory: bytes, surroundings: Surroundings, *, name: str | None, pinned: bool
+    ) -> None:
+        options: dict[str, Any] = {}
+        if pinned:
+            here = ray.get_runtime_context().get_node_id()
+            options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
+        plan = pickle.dumps((surroundings, factory))
+        if name is None:
+            # Held here for the restarts, and pickled so that Ray does not warn of losing it.
+            self._plan = ray.put(plan)
+            self._actor = _ACTOR.options(**options).remote(pickle.dumps(self._plan))
+        else:
+            self._actor = _find_or_start(name, plan, options)
+        self.endpoint = RayEndpoint(self._actor)
+
+    def end(self) -> None:
+        """Close the service, if it answers, and kill the actor, which frees its name."""
+        try:
+            ray.get(self._actor.close.remote(), timeout=_CLOSE_SECONDS)
+        except exceptions.RayTaskError as error:
+            raise RuntimeError(f"the coordinator failed to close:\n{error.traceback_str}") from None
+        except exceptions.RayError:
+            pass
+        finally:
+            ray.kill(self._actor)
+
+
+def _find_or_start(name: str, plan: bytes, options: dict[str, Any]) -> Any:
+    """Ray's head keeps the plan, since an object would die with the job that made it."""
+    named = _ACTOR.options(name=name, namespace=NAMESPACE, lifetime="detached", **options)
+    while True:
+        with contextlib.suppress(ValueError):
+            return ray.get_actor(name, namespace=NAMESPACE)
+        key = uuid.uuid4().hex
+        internal_kv._internal_kv_put(key, plan, namespace=NAMESPACE)
+        try:
+            return named.remote(key)
+        except exceptions.ActorAlreadyExistsError:  # Another job was quicker.
+            internal_kv._internal_kv_del(key, namespace=NAMESPACE)

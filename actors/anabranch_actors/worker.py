@@ -1,0 +1,63 @@
+"""The actor that hosts one worker."""
+
+import pickle
+import threading
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from anabranch_actors.coordinator import RayEndpoint
+from anabranch_actors.output import Capture, Output
+from anabranch_actors.process import Surroundings, tune_collector
+
+_OUTPUT_PERIOD_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    """What all of a job's workers are built from."""
+
+    factory: bytes  # Pickled, since it may load only once the surroundings are in place.
+    endpoint: RayEndpoint
+    surroundings: Surroundings
+    runtime_env: dict[str, Any]
+    logger_levels: dict[str, int]
+
+
+class AnabranchWorker:
+    def __init__(self) -> None:
+        self._worker: Any = None
+        self._capture: Capture | None = None
+        self._building = threading.Lock()
+        self._closed = threading.Event()
+
+    def build(self, plan: WorkerPlan, name: str, pool: str) -> str | None:
+        """Return the traceback if the worker cannot be built."""
+        with self._building:
+            if self._closed.is_set():
+                return None
+            try:
+                self._capture = Capture(plan.logger_levels)
+                plan.surroundings.adopt(plan.runtime_env)
+                self._worker = pickle.loads(plan.factory)(plan.endpoint, name, pool)
+            except BaseException:
+                return traceback.format_exc()
+            tune_collector()
+            return None
+
+    def watch(self) -> tuple[Output, bool]:
+        """Wait for output, and say if it is the last. The driver learns of a death by this call."""
+        while True:
+            last = self._closed.wait(_OUTPUT_PERIOD_SECONDS)
+            output = self._capture.take() if self._capture else Output("", "", [])
+            if last or any(output):
+                return output, last
+
+    def close(self) -> None:
+        with self._building:
+            try:
+                if self._worker is not None:
+                    self._worker.close()
+            except BaseException:
+                traceback.print_exc()
+            self._closed.set()
