@@ -462,7 +462,7 @@ def test_past_its_bound_the_outbox_drops_the_oldest_and_says_so(collector, caplo
     traced.close(PATIENCE)
 
     spans = collector.spans()
-    assert outbox.REQUESTS_MAX <= len(spans) <= outbox.REQUESTS_MAX + 1
+    assert outbox.REQUESTS_MAX <= len(spans) <= outbox.REQUESTS_MAX + outbox.SLICE_SPANS < 200
     assert spans[-1].attributes["anabranch.step.name"] == "199"
     [message] = caplog.messages
     assert "more slowly" in message

@@ -95,19 +95,21 @@ class LeanSpan(OpenSpan, trace.NonRecordingSpan):
         self.context = context
         self._parent_id = parent_id
         self.attributes = attributes
-        self._extras = [wire.link(link) for link in links]
+        self._extras = [*map(wire.link, links)]
         self._added: dict[str, bytes] = {}
         self._start = start or time.time_ns()
 
     def finish(self, end: int | None = None) -> None:
         outbox, self._outbox = self._outbox, None
-        if outbox is None:
-            return
-        if self._error:
-            self._extras.append(wire.error(self._error))
-        times = self._start, end or time.time_ns()
+        if outbox:
+            self._end = end or time.time_ns()
+            outbox.put(self._encode)
+
+    def _encode(self) -> tuple[bytes, bytes]:
+        times = self._start, self._end
         span = wire.span(self._name, self.context, self._parent_id, *times, self.attributes)
-        outbox.put(wire.OUR_SCOPE, wire.in_scope(span, *self._extras, *self._added.values()))
+        status = wire.error(self._error) if self._error else b""
+        return wire.OUR_SCOPE, wire.in_scope(span, status, *self._extras, *self._added.values())
 
     def _as_current(self) -> contexts.Context:
         return trace.set_span_in_context(self, contexts.set_value(USER_PROVIDER, self._users))

@@ -1,8 +1,9 @@
-"""Encoded spans that wait for the collector, in bounded memory, and the thread that sends them."""
+"""Spans that wait for the collector, in bounded memory, and the thread that sends them."""
 
 import threading
 from collections import defaultdict, deque
-from typing import Final
+from collections.abc import Callable
+from typing import Final, TypeAlias
 
 from opentelemetry.sdk.resources import Resource
 
@@ -10,6 +11,11 @@ from anabranch.telemetry import wire
 from anabranch.telemetry.environment import milliseconds
 from anabranch.telemetry.sender import Sender
 
+Encode: TypeAlias = Callable[[], tuple[bytes, bytes]]  # Gives a span's scope, and the span.
+
+# Whoever ends the last span of a slice encodes it. That takes under a millisecond, costs less than
+# one at a time on cold caches, and keeps a burst from outrunning the encoder.
+SLICE_SPANS: Final = 64
 # Well under the 4 MiB that a collector takes over gRPC.
 REQUEST_BYTES: Final = 1 << 20
 # About 300,000 of our spans. Past it, the oldest request is dropped with a warning.
@@ -21,7 +27,8 @@ class Outbox:
         self._resource = wire.resource(resource)
         self._sender = sender
         self._delay = milliseconds("OTEL_BSP_SCHEDULE_DELAY", 1000) / 1000
-        self._lock = threading.RLock()  # The garbage collector may end a span within `put`.
+        self._lock = threading.RLock()  # The garbage collector may end a span while it is held.
+        self._ended: deque[Encode] = deque()
         self._scopes: dict[bytes, bytearray] = defaultdict(bytearray)
         self._size = 0
         self._requests: deque[bytes] = deque(maxlen=REQUESTS_MAX)
@@ -29,17 +36,10 @@ class Outbox:
         self._thread = threading.Thread(target=self._run, name="anabranch-spans", daemon=True)
         self._thread.start()
 
-    def put(self, scope: bytes, span: bytes) -> None:
-        with self._lock:
-            self._scopes[scope] += span
-            self._size += len(span)
-            if self._size < REQUEST_BYTES:
-                return
-            overflowed = len(self._requests) == REQUESTS_MAX
-            self._seal()
-        self._wake.set()
-        if overflowed:
-            self._sender.warn("it takes them more slowly than they are made")
+    def put(self, encode: Encode) -> None:
+        self._ended.append(encode)
+        if len(self._ended) >= SLICE_SPANS:
+            self._encode()
 
     def flush(self) -> None:
         """Has the thread send what there is, and then end."""
@@ -53,6 +53,20 @@ class Outbox:
             with self._lock:
                 self._seal()
                 self._requests.clear()
+
+    def _encode(self) -> None:
+        overflowed = False
+        with self._lock:
+            while self._ended:
+                scope, span = self._ended.popleft()()
+                self._scopes[scope] += span
+                self._size += len(span)
+                if self._size >= REQUEST_BYTES:
+                    overflowed |= len(self._requests) == REQUESTS_MAX
+                    self._seal()
+                    self._wake.set()
+        if overflowed:
+            self._sender.warn("it takes them more slowly than they are made")
 
     def _seal(self) -> None:
         if self._size:
@@ -71,6 +85,7 @@ class Outbox:
             self._wake.wait(self._delay)
             self._wake.clear()
             closing = self._sender.closing.is_set()
+            self._encode()
             request = self._take(partial=True)
             while request:
                 self._sender.send(request)

@@ -52,7 +52,8 @@ class _UserSpans(SpanProcessor):
         self._outbox = outbox
 
     def on_end(self, span: ReadableSpan) -> None:
-        self._outbox.put(*wire.sdk_span(span))
+        encoded = wire.sdk_span(span)  # Too slow for a slice, and a failure must stay its own.
+        self._outbox.put(lambda: encoded)
 
 
 class Recorder:
