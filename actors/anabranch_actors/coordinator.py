@@ -23,29 +23,24 @@ CALL_SECONDS = 30.0
 _BYTES_PER_SECOND = 10e6
 _LARGE_REPLY_SECONDS = 120
 _CLOSE_SECONDS = 10
-_CALLS_AT_ONCE = 768
+_CALLS_AT_ONCE = 768  # Three parked calls for each of 256 peers.
+_INLINE_BYTES_MAX = 90_000  # Ray moves an argument over 100 KB to the object store.
 
 
 class AnabranchCoordinator:
     """Ray never restarts an actor whose constructor raised, so a failed build is retried later."""
 
-    def __init__(self, source: str | bytes) -> None:
-        """`source` is the plan's key on Ray's head, or a pickled reference to it."""
-        self._source = source
+    def __init__(self, plan: bytes | str) -> None:
+        self._plan = plan
         self._service: Any = None
         self._building = threading.Lock()
         with contextlib.suppress(Exception):  # The first call tries again, and reports.
             self._build()
 
-    def _fetch_plan(self) -> Any:
-        if isinstance(self._source, str):
-            return internal_kv._internal_kv_get(self._source, namespace=NAMESPACE)
-        return ray.get(pickle.loads(self._source))
-
     def _build(self) -> Any:
         with self._building:
             if self._service is None:
-                surroundings, factory = pickle.loads(self._fetch_plan())
+                surroundings, factory = pickle.loads(_fetch(self._plan))
                 surroundings.adopt({})
                 self._service = pickle.loads(factory)(partial(os._exit, 1))
                 tune_collector()
@@ -61,8 +56,7 @@ class AnabranchCoordinator:
         return reply
 
     def close(self) -> None:
-        if isinstance(self._source, str):
-            internal_kv._internal_kv_del(self._source, namespace=NAMESPACE)
+        _forget(self._plan)
         if self._service is not None:
             self._service.close()
 
@@ -122,9 +116,7 @@ class Coordinator:
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(here, soft=False)
         plan = pickle.dumps((surroundings, factory))
         if name is None:
-            # Held here for the restarts, and pickled so that Ray does not warn of losing it.
-            self._plan = ray.put(plan)
-            self._actor = _ACTOR.options(**options).remote(pickle.dumps(self._plan))
+            self._actor = _ACTOR.options(**options).remote(_stow(plan))
         else:
             self._actor = _find_or_start(name, plan, options)
         self.endpoint = RayEndpoint(self._actor)
@@ -142,14 +134,32 @@ class Coordinator:
 
 
 def _find_or_start(name: str, plan: bytes, options: dict[str, Any]) -> Any:
-    """Ray's head keeps the plan, since an object would die with the job that made it."""
     named = _ACTOR.options(name=name, namespace=NAMESPACE, lifetime="detached", **options)
     while True:
         with contextlib.suppress(ValueError):
             return ray.get_actor(name, namespace=NAMESPACE)
-        key = uuid.uuid4().hex
-        internal_kv._internal_kv_put(key, plan, namespace=NAMESPACE)
+        stowed = _stow(plan)
         try:
-            return named.remote(key)
+            return named.remote(stowed)
         except exceptions.ActorAlreadyExistsError:  # Another job was quicker.
-            internal_kv._internal_kv_del(key, namespace=NAMESPACE)
+            _forget(stowed)
+
+
+def _stow(plan: bytes) -> bytes | str:
+    """Leave a large plan with Ray's head, under a key. As an argument it would die with its job."""
+    if len(plan) <= _INLINE_BYTES_MAX:
+        return plan
+    key = uuid.uuid4().hex
+    internal_kv._internal_kv_put(key, plan, namespace=NAMESPACE)
+    return key
+
+
+def _fetch(plan: bytes | str) -> Any:
+    return (
+        internal_kv._internal_kv_get(plan, namespace=NAMESPACE) if isinstance(plan, str) else plan
+    )
+
+
+def _forget(plan: bytes | str) -> None:
+    if isinstance(plan, str):
+        internal_kv._internal_kv_del(plan, namespace=NAMESPACE)

@@ -9,7 +9,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
@@ -26,7 +26,7 @@ FOLDER_BYTES_MAX: Final = 100 * 2**20
 # A wrong address must fail soon. Once it has answered, an upload may take its time.
 _GREETING_SECONDS: Final = 5
 _REQUEST_SECONDS: Final = 300
-_POLL_SECONDS: Final = 0.1
+_POLL_SECONDS: Final = 0.25
 
 # As `sitecustomize`, this runs in Ray's own Python, which the `python` on PATH need not be.
 _SURVEY: Final = """
@@ -154,23 +154,37 @@ class JobServer:
                 )
 
     def relay_output(self, job_id: str, write: Callable[[str], None]) -> bool:
-        """Pass on the job's output as it comes. False if the stream broke before the job ended."""
+        """Pass on the job's output until the job ends. False if Ray cannot give all of it."""
+        written = 0
 
-        async def relay() -> None:
-            async for text in self._client.tail_job_logs(job_id):
-                write(text)
+        async def stream() -> None:
+            nonlocal written
+            with suppress(aiohttp.ClientError, RuntimeError):
+                async for text in self._client.tail_job_logs(job_id):
+                    write(text)
+                    written += len(text)
 
+        async def stream_while_running() -> None:
+            streaming = asyncio.create_task(stream())
+            while not streaming.done() and not await asyncio.to_thread(self._ended, job_id):
+                await asyncio.wait([streaming], timeout=_POLL_SECONDS)
+            if not streaming.cancel():
+                streaming.result()
+
+        # The stream takes seconds to notice the end, and can break: one request gets the rest.
+        asyncio.run(stream_while_running())
+        self._wait(job_id)
         try:
-            asyncio.run(relay())
-        except (aiohttp.ClientError, RuntimeError):
+            with self._explained():
+                output = self._client.get_job_logs(job_id)
+        except JobError:
             return False
-        with self._explained():
-            return self._client.get_job_status(job_id).is_terminal()
+        write(output[written:])
+        return True
 
     def exit_code(self, job_id: str) -> int:
         """Wait for the job's end. A signal gives 128 plus its number, as in a shell."""
-        with self._explained():
-            details = self._wait(job_id)
+        details = self._wait(job_id)
         if details.status is JobStatus.STOPPED:
             raise JobError(f"job {job_id} was stopped on the cluster.")
         code: int | None = details.driver_exit_code
@@ -179,12 +193,19 @@ class JobServer:
         return code if code >= 0 else 128 - code
 
     def stop(self, job_id: str) -> None:
+        """End the job, if it got as far as the cluster."""
         with self._explained():
-            self._client.stop_job(job_id)
-            self._wait(job_id)
+            if job_id in (job.submission_id for job in self._client.list_jobs()):
+                self._client.stop_job(job_id)
+                self._wait(job_id)
+
+    def _ended(self, job_id: str) -> JobDetails | None:
+        with self._explained():
+            details = self._client.get_job_info(job_id)
+        return details if details.status.is_terminal() else None
 
     def _wait(self, job_id: str) -> JobDetails:
-        while not (details := self._client.get_job_info(job_id)).status.is_terminal():
+        while not (details := self._ended(job_id)):
             time.sleep(_POLL_SECONDS)
         return details
 
@@ -195,7 +216,9 @@ class JobServer:
         except (AuthenticationError, RuntimeError) as error:
             raise JobError(f"{self.address} refused: {error}") from None
         except OSError:
-            raise JobError(f"lost touch with {self.address}.") from None
+            raise JobError(
+                f"lost touch with {self.address}. A job that had started there carries on."
+            ) from None
 
 
 class _Client(JobSubmissionClient):
