@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Final, TypeAlias
 
+from msgspec import msgpack
+
 from anabranch.model.errors import TravelError
 
 try:
@@ -26,9 +28,9 @@ def layout_of(dtype: np.dtype[Any]) -> Any:
     if dtype.names is None:
         return dtype.str if dtype.kind in "biufcmMSUV" and np.dtype(dtype.str) == dtype else None
     try:
-        layout = dtype_to_descr(dtype)
+        layout = msgpack.decode(msgpack.encode(dtype_to_descr(dtype)))
         return layout if descr_to_dtype(_with_tuples(layout)) == dtype else None
-    except (TypeError, ValueError):  # Fields that overlap, are out of order or have titles.
+    except (TypeError, ValueError):  # Fields that overlap or are out of order.
         return None
 
 
@@ -73,7 +75,10 @@ def _with_tuples(layout: Any) -> Any:
     """Puts back the tuples of a structured dtype, which were stored as lists."""
     if isinstance(layout, str):
         return layout
-    return [(name, _with_tuples(inner), *map(tuple, shape)) for name, inner, *shape in layout]
+    return [
+        (name if isinstance(name, str) else tuple(name), _with_tuples(inner), *map(tuple, shape))
+        for name, inner, *shape in layout
+    ]
 
 
 def build_object_array(shape: list[int], items: list[Any]) -> Array:
@@ -94,10 +99,6 @@ def scalar_body(scalar: np.generic) -> list[Any] | None:
 
 def build_scalar(name: str, content: Any) -> Any:
     return content[()] if isinstance(content, np.ndarray) else np.dtype(name).type(content)
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, np.generic) and value.dtype.kind in "iuf"
 
 
 def add(left: Any, right: Any) -> Any:

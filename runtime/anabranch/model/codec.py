@@ -15,10 +15,10 @@ from uuid import UUID
 
 from msgspec import msgpack
 
-from anabranch.model import classes, instances, scalars, travel, wire
+from anabranch.model import classes, instances, scalars, shortcut, travel, wire
 from anabranch.model.errors import TravelError
-from anabranch.model.wire import pack
-from anabranch.model.writers import NAN, UNPACKABLE, write
+from anabranch.model.wire import INSTANCE, PICKLE, TUPLE, UNPACKABLE, pack
+from anabranch.model.writers import NAN, write
 
 IMMUTABLE: Final[frozenset[type]] = frozenset(
     {
@@ -39,7 +39,7 @@ IMMUTABLE: Final[frozenset[type]] = frozenset(
 )
 
 _SHORT_TEXT_MAX: Final = 2**16
-_INSTANCE_MARK: Final = bytes([wire.INSTANCE]) + wire.INSTANCE_HEAD
+_INSTANCE_MARK: Final = bytes([INSTANCE]) + wire.INSTANCE_HEAD
 
 
 def encode(value: Any, what: str = "the value") -> bytes:
@@ -57,7 +57,14 @@ def encode(value: Any, what: str = "the value") -> bytes:
             pass
     elif kind is float:
         return pack(value) if value == value else NAN
-    return write(value, what)
+    elif kind in shortcut.KINDS and (raw := shortcut.attempt(value)):
+        return raw
+    return write(value, what, 0)
+
+
+def encode_item(item: object, what: str) -> bytes:
+    """As `encode`, for the operand of an append: the list around it counts towards the depth."""
+    return write(item, what, 1)
 
 
 def decode(raw: bytes) -> Any:
@@ -82,11 +89,11 @@ def baseline(value: object, raw: bytes) -> bytes:
 
 
 def _extension(tag: int, body: memoryview) -> Any:
-    if tag == wire.TUPLE:
+    if tag == TUPLE:
         return tuple(_unpack(body))
-    if tag == wire.INSTANCE:
+    if tag == INSTANCE:
         form, name, content, rest = _unpack(body)
-        if form == wire.PICKLE:
+        if form == PICKLE:
             return travel.loads(content)
         return instances.BUILDERS[form](classes.find(name), content, rest)
     if tag in _BUILDERS:

@@ -90,13 +90,13 @@ def _extension(tag: int, body: memoryview) -> Any:
 
 
 def _instance(body: memoryview) -> Any:
-    form, class_name, content, rest = wire.split_instance(body)
+    form, class_name, content, _ = wire.split_instance(body)
     name = wire.short_name(class_name)
     if form == wire.PICKLE:
         return f"<pickled {name}>"
     described = _describe(bytes(content))
     if form == wire.ENUM:
-        return f"{name}.{described}" if described else f"{name}({_describe(bytes(rest))!r})"
+        return f"{name}.{described}" if isinstance(described, str) else f"{name}({described[0]!r})"
     return described
 
 

@@ -83,15 +83,14 @@ def _no_default(cls: type, field: str) -> TravelError:
 
 
 def _enum_parts(member: Any) -> Parts:
-    if type(member).__members__.get(member._name_) is not member:
-        return None, member._value_
+    is_named = type(member).__members__.get(member._name_) is member
     is_its_value = isinstance(member, int | float | str)
-    return member._name_, member._value_ if is_its_value else None
+    return member._name_ if is_named else [member._value_], member._value_ if is_its_value else None
 
 
-def _build_enum(cls: Any, name: str | None, value: Any) -> Any:
-    if name is None:
-        return cls(value)
+def _build_enum(cls: Any, name: str | list[Any], _: Any) -> Any:
+    if isinstance(name, list):
+        return cls(*name)
     if name not in cls.__members__:
         raise TravelError(
             f"cannot load the stored {cls.__qualname__}.{name}: the enum has no such member. "

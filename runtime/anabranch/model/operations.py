@@ -5,7 +5,6 @@ Nothing here unpickles or looks up a class, so no user code can run.
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from decimal import (
     ROUND_HALF_EVEN,
     Context,
@@ -17,10 +16,11 @@ from decimal import (
 )
 from typing import Any, Final
 
-from msgspec import Raw, msgpack
+from msgspec import Raw, ValidationError, msgpack
 
-from anabranch.model import large, scalars, wire
+from anabranch.model import large, wire
 from anabranch.model.codec import decode, encode
+from anabranch.model.dict_keys import Opaque, identity
 from anabranch.model.errors import LimitError, TravelError
 from anabranch.model.large import Blobs
 from anabranch.model.limits import VALUE_BYTES_MAX
@@ -37,7 +37,7 @@ _PLAIN_NUMBER_STARTS: Final = wire.INT_STARTS | {wire.FLOAT_START}
 _SEQUENCE_TAGS: Final = (wire.TUPLE, wire.SET, wire.FROZENSET, wire.OBJECT_ARRAY)
 
 # Python's defaults, fixed here so that every process gets the same sum.
-_DECIMALS: Final = Context(
+_SUMS: Final = Context(
     prec=28,
     rounding=ROUND_HALF_EVEN,
     Emin=-999999,
@@ -45,8 +45,10 @@ _DECIMALS: Final = Context(
     clamp=0,
     traps=[InvalidOperation, DivisionByZero, Overflow],
 )
+_COMPARISONS: Final = Context(traps=[])  # With no traps, a NaN compares as false.
 
 _unpack_plain: Final = msgpack.Decoder().decode
+_split_named: Final = msgpack.Decoder(dict[str, Raw]).decode
 
 
 class Inapplicable(Exception):
@@ -68,11 +70,10 @@ def within(stored: bytes | None, limit: bytes, at_least: bool) -> bool | None:
     value, bound = _number(stored or _ZERO), _number(limit)
     if value is None or bound is None:
         return None
-    if type(value) is not int or type(bound) is not int:
-        value, bound = _exact(value), _exact(bound)
-        if value is None or bound is None:
-            return False
-    return bool(value >= bound if at_least else value <= bound)
+    if type(value) is Decimal or type(bound) is Decimal:
+        with localcontext(_COMPARISONS):
+            return value >= bound if at_least else value <= bound
+    return value >= bound if at_least else value <= bound
 
 
 def alike(a: bytes | None, b: bytes | None, blobs: Blobs) -> bool:
@@ -95,38 +96,27 @@ def clashes(base: bytes | None, live: bytes | None, fields: bytes, blobs: Blobs)
     )
 
 
-def _number(stored: bytes) -> Any:
-    """The number, or None if the value is not one."""
+def _number(stored: bytes) -> int | float | Decimal | None:
+    """None if the value is no number. A NumPy scalar gives the built-in one of equal value."""
+    number: int | float | Decimal | None = None
     if stored[0] in _PLAIN_NUMBER_STARTS:
-        return _unpack_plain(stored)
-    tag = wire.tag_of(stored)
-    if tag in (wire.BIG_INT, wire.DECIMAL):
-        return decode(stored)
-    if tag == wire.NUMPY_SCALAR and wire.kind_of(stored).startswith(_NUMPY_NUMBERS):
-        return decode(stored)
-    return None
-
-
-_NUMPY_NUMBERS: Final = tuple(f"numpy.{name}" for name in ("int", "uint", "float", "long", "ulong"))
-
-
-def _exact(number: Any) -> Any:
-    """A built-in number of the same value, which compares with any other. None for NaN."""
-    if isinstance(number, Decimal):
-        return None if number.is_nan() else number
-    if number != number:
-        return None
-    return number if type(number) in (int, float) else number.item()
+        number = _unpack_plain(stored)
+    elif (tag := wire.tag_of(stored)) in (wire.BIG_INT, wire.DECIMAL):
+        number = decode(stored)
+    elif tag == wire.NUMPY_SCALAR:
+        number = _number(bytes(wire.split(wire.body_of(stored))[1]))
+    return number
 
 
 def _add(stored: bytes, operand: bytes) -> bytes:
-    left, right = _number(stored), _number(operand)
-    if type(left) is int and type(right) is int:
-        return encode(left + right)
+    if stored[0] in _PLAIN_NUMBER_STARTS and operand[0] in _PLAIN_NUMBER_STARTS:
+        return encode(_unpack_plain(stored) + _unpack_plain(operand))
     reason = "both must be numbers"
-    if left is not None and right is not None:
+    if _number(stored) is not None and _number(operand) is not None:
         try:
-            return encode(_sum(left, right))
+            return encode(_sum(decode(stored), decode(operand)))
+        except TravelError as error:
+            reason = str(error)
         except TypeError:
             reason = "these kinds of number do not mix"
         except ArithmeticError:
@@ -137,7 +127,7 @@ def _add(stored: bytes, operand: bytes) -> bytes:
 def _sum(left: Any, right: Any) -> Any:
     kinds = {type(left), type(right)}
     if Decimal in kinds:
-        with localcontext(_DECIMALS):
+        with localcontext(_SUMS):
             return left + right
     if kinds <= {int, float}:
         return left + right
@@ -159,7 +149,7 @@ def _append(stored: bytes, item: bytes, blobs: Blobs) -> bytes:
 def _patch(stored: bytes, fields: bytes, blobs: Blobs) -> bytes:
     if fields[0] not in wire.MAP_STARTS:
         raise Inapplicable(f"cannot patch with {wire.kind_of(fields)}: the fields must be a dict")
-    raw = b"\xc0" if large.is_list(stored) else large.unstow(stored, blobs)
+    raw = _EMPTY_LIST if large.is_list(stored) else large.unstow(stored, blobs)
     if raw[0] in wire.MAP_STARTS:
         patched = _patch_dict(raw, fields)
     elif _is_record(raw):
@@ -173,17 +163,21 @@ def _patch(stored: bytes, fields: bytes, blobs: Blobs) -> bytes:
 
 
 def _patch_dict(raw: bytes, fields: bytes) -> bytes:
+    try:
+        return wire.pack(_split_named(raw) | _split_named(fields))
+    except ValidationError:
+        pass  # Some key is not a string.
     entries = wire.split_map(raw)
-    places = {_identity(key): place for place, (key, _) in enumerate(entries)}
+    places = {identity(key): place for place, (key, _) in enumerate(entries)}
     for key, value in wire.split_map(fields):
-        identity = _identity(key)
-        if isinstance(identity, _Opaque):
+        which = identity(key)
+        if isinstance(which, Opaque):
             raise Inapplicable(
                 f"cannot patch a key of type {wire.kind_of(key)}, which only its own code can "
                 "compare. Read the value and set it instead."
             )
-        if identity in places:
-            entries[places[identity]] = entries[places[identity]][0], value
+        if which in places:
+            entries[places[which]] = entries[places[which]][0], value
         else:
             entries.append((key, value))
     return wire.map_head(len(entries)) + b"".join([key + value for key, value in entries])
@@ -197,25 +191,23 @@ def _is_record(raw: bytes) -> bool:
 
 def _patch_record(raw: bytes, fields: bytes) -> bytes:
     form, name, content, rest = wire.split_instance(wire.body_of(raw))
-    existing, given = dict(wire.split_map(bytes(content))), dict(wire.split_map(fields))
-    for key in given:
-        if key not in existing:
-            field = (
-                repr(decode(key)) if key[0] in wire.TEXT_STARTS else f"of type {wire.kind_of(key)}"
-            )
+    existing, given = _by_key(bytes(content)), _by_key(fields)
+    for field in given:
+        if field not in existing:
             raise Inapplicable(
-                f"cannot patch {wire.short_name(name)}: the stored value has no field {field}"
+                f"cannot patch {wire.short_name(name)}: the stored value has no field "
+                f"{field!r:.80}. Read the value and set it instead."
             )
     if form == wire.MODEL and bytes(rest) != _NIL:
         others, private, unset = wire.split(rest)
-        still_unset = [field for field in wire.split(unset) if bytes(field) not in given]
+        still_unset = [field for field in _unpack_plain(unset) if field not in given]
         needed = still_unset or bytes(others) != _NIL or bytes(private) != _NIL
         rest = Raw(wire.pack([others, private, still_unset] if needed else None))
-    body = wire.pack([form, name, Raw(_patch_dict(bytes(content), fields)), rest])
+    body = wire.pack([form, name, existing | given, rest])
     return wire.extension_head(wire.INSTANCE, len(body)) + body
 
 
-def _fields_of(stored: bytes | None, blobs: Blobs) -> dict[Hashable, bytes]:
+def _fields_of(stored: bytes | None, blobs: Blobs) -> dict[Any, Raw]:
     if stored is None or large.is_list(stored):
         return {}
     raw = large.unstow(stored, blobs)
@@ -224,53 +216,19 @@ def _fields_of(stored: bytes | None, blobs: Blobs) -> dict[Hashable, bytes]:
     return _by_key(raw) if raw[0] in wire.MAP_STARTS else {}
 
 
-def _by_key(raw: bytes) -> dict[Hashable, bytes]:
-    return {_identity(key): value for key, value in wire.split_map(raw)}
-
-
-class _Opaque(bytes):
-    """The encoding of a key that holds a pickle."""
-
-
-def _identity(key: bytes) -> Hashable:
-    """Equal for keys that a dict takes as one, such as `1`, `1.0` and an `IntEnum` of 1."""
-    if key[0] in wire.TEXT_STARTS:
-        return key
+def _by_key(raw: bytes) -> dict[Any, Raw]:
     try:
-        value = _unpack_key(key)
-        return (value,) if not isinstance(value, str) and value == value else encode(value)
-    except TravelError:
-        return _Opaque(key)
+        return _split_named(raw)
+    except ValidationError:
+        return {identity(key): Raw(value) for key, value in wire.split_map(raw)}
 
 
-def _key_extension(tag: int, body: memoryview) -> Any:
-    content = _unpack_key(body)
-    if tag == wire.TUPLE:
-        return tuple(content)
-    if tag == wire.FROZENSET:
-        return frozenset(content)
-    if tag == wire.NUMPY_SCALAR:
-        return content[1]
-    if tag in scalars.BUILDERS and tag != wire.BYTEARRAY:
-        return scalars.BUILDERS[tag](content)
-    if tag != wire.INSTANCE or content[0] == wire.PICKLE:
-        raise TravelError
-    form, _, items, rest = content
-    if form == wire.NAMED_TUPLE:
-        return tuple(items)
-    if form == wire.ENUM and isinstance(rest, int | float | str):
-        return rest
-    return msgpack.Ext, bytes(body)
-
-
-_unpack_key: Final = msgpack.Decoder(ext_hook=_key_extension).decode
-
-
-def _alike(a: bytes | None, b: bytes | None) -> bool:
+def _alike(first: bytes | Raw | None, second: bytes | Raw | None) -> bool:
+    if first is None or second is None:
+        return first is second
+    a, b = bytes(first), bytes(second)
     if a == b:
         return True
-    if a is None or b is None:
-        return False
     if a[0] in wire.MAP_STARTS and b[0] in wire.MAP_STARTS:
         if wire.open_container(a)[0] != wire.open_container(b)[0]:
             return False

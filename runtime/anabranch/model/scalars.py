@@ -7,9 +7,10 @@ from datetime import date, datetime, time, timedelta, timezone
 from decimal import Context, Decimal
 from typing import Any, Final
 from uuid import UUID
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from anabranch.model import wire
+from anabranch.model.errors import TravelError
 
 # `str` follows the caller's context, which may ask for a lower-case exponent.
 _decimal_text: Final = Context(capitals=1).to_sci_string
@@ -24,6 +25,13 @@ def _moment_body(moment: datetime | time) -> list[Any]:
 def _moment(kind: type[datetime | time], text: str, fold: int, zone: Any) -> datetime | time:
     naive = kind.fromisoformat(text)
     return naive.replace(tzinfo=zone, fold=fold) if fold or zone is not None else naive
+
+
+def _zone(key: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(key)
+    except (ZoneInfoNotFoundError, OSError) as error:
+        raise TravelError(f"this process has no time zone {key!r}: install tzdata") from error
 
 
 def int_body(number: int) -> bytes:
@@ -58,6 +66,6 @@ BUILDERS: Final[dict[int, Callable[[Any], Any]]] = {
     wire.TIME: lambda body: _moment(time, *body),
     wire.TIMEDELTA: lambda body: timedelta(*body),
     wire.TIMEZONE: lambda body: timezone(*body),
-    wire.ZONEINFO: ZoneInfo,
+    wire.ZONEINFO: _zone,
     wire.UUID: lambda body: UUID(bytes=body),
 }

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
-from msgspec import Raw, msgpack
+from msgspec import MsgspecError, Raw, msgpack
 
 from anabranch.model.errors import TravelError
 
@@ -38,7 +38,7 @@ INSTANCE: Final = 18  # [form, class name, content, rest]
 
 # The forms of an INSTANCE, each with its content and its rest.
 NAMED_TUPLE: Final = 0  # [item, ...]; None
-ENUM: Final = 1  # name or None; the value, if it has no name or is itself a number or a string
+ENUM: Final = 1  # its name, or else [value]; the value if the member equals it, or None
 DATACLASS: Final = 2  # {field: value}; {other attribute: value} or None
 MODEL: Final = 3  # {field or extra: value}; [other attributes, private attributes, unset fields]
 PICKLE: Final = 4  # bytes; None. The class name is only for people to read.
@@ -51,9 +51,14 @@ TEXT_STARTS: Final = frozenset([*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB])
 INT_STARTS: Final = frozenset([*range(0x80), *range(0xCC, 0xD4), *range(0xE0, 0x100)])
 FLOAT_START: Final = 0xCB
 
+# What `pack` raises for an integer past 64 bits, and for a lone surrogate.
+UNPACKABLE: Final = (OverflowError, UnicodeEncodeError)
+
 # What reading bytes that we did not write can raise.
 MALFORMED: Final = (
+    MsgspecError,
     ValueError,
+    SyntaxError,
     TypeError,
     LookupError,
     ArithmeticError,

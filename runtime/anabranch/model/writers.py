@@ -14,17 +14,19 @@ from itertools import chain, islice
 from operator import length_hint, ne
 from typing import Any, Final, TypeAlias
 
-from anabranch.model import classes, instances, scalars, travel, wire
-from anabranch.model.errors import LimitError, TravelError, UsageError
+from anabranch.model import classes, instances, scalars, shortcut, travel, wire
+from anabranch.model.errors import LimitError, UsageError
 from anabranch.model.limits import VALUE_BYTES_MAX, VALUE_DEPTH_MAX
-from anabranch.model.wire import pack
+from anabranch.model.wire import UNPACKABLE, pack
 
 NAN: Final = b"\xcb\x7f\xf8\0\0\0\0\0\0"
-# What `pack` raises for an integer past 64 bits, and for a lone surrogate.
-UNPACKABLE: Final = (OverflowError, UnicodeEncodeError)
 
 _ROPE_BYTES_MIN: Final = 4096
 _CACHED_TYPES_MAX: Final = 4096
+_PATH_CHARACTERS_MAX: Final = 200
+_SHORTCUT_DEPTH_MAX: Final = VALUE_DEPTH_MAX - shortcut.LEVELS
+_UNDER_WAY: Final = (None, 0, None)
+_HERE: Final = "<this part>"
 _NIL: Final = pack(None)
 _PLAIN: Final = frozenset({type(None), bool, int, float, str, bytes})
 _FEW: Final = 4  # So few items cannot repeat a long string often enough to matter.
@@ -51,13 +53,14 @@ Writer: TypeAlias = Callable[[Any, int, int, Seen], Part]
 class _Stop(Exception):
     """Ends the walk, gathering the way to the cause as it rises."""
 
-    def __init__(self, culprit: object = None) -> None:
-        self.culprit = culprit
+    def __init__(self) -> None:
         self.steps: list[str] = []
 
     def place(self, what: str) -> str:
         path = "".join(reversed(self.steps))
-        return f"{what} at {path if len(path) <= 200 else path[:200] + '...'}" if path else what
+        if len(path) > _PATH_CHARACTERS_MAX:
+            path = path[:_PATH_CHARACTERS_MAX] + "..."
+        return f"{what} at {path}" if path else what
 
 
 class _TooLarge(_Stop): ...
@@ -72,7 +75,7 @@ class _Cyclic(_Stop): ...
 class _CannotTravel(_Stop): ...
 
 
-def write(value: object, what: str, depth: int = 0) -> bytes:
+def write(value: object, what: str, depth: int) -> bytes:
     try:
         try:
             part = _WRITERS[type(value)](value, depth, VALUE_BYTES_MAX, {})
@@ -82,6 +85,8 @@ def write(value: object, what: str, depth: int = 0) -> bytes:
             raise _TooLarge
     except _Stop as stop:
         failure = stop
+    except RecursionError:
+        raise LimitError(f"{what} is nested too deeply for the stack that is left here") from None
     else:
         return part if type(part) is bytes else _flatten(part)
     raise _explain(failure, what)
@@ -98,9 +103,16 @@ def _explain(stop: _Stop, what: str) -> Exception:
             f"{stop.place(what)} is nested more than {VALUE_DEPTH_MAX} deep. Flatten it, or split "
             "it over several keys."
         )
-    # The place was not known on the way down, so fail once more to have it in the message.
-    travel.dumps(stop.culprit, stop.place(what))
-    return TravelError(f"{stop.place(what)} cannot be stored: {stop.__cause__}")
+    # The place was not known on the way down. `travel` may name a part further in.
+    error = stop.__cause__
+    assert isinstance(error, UsageError), stop
+    place = stop.place(what)
+    message = str(error).replace(f"{_HERE} at ", _HERE) if stop.steps else str(error)
+    explained = type(error)(
+        message.replace(_HERE, place) if _HERE in message else f"in {place}: {message}"
+    )
+    explained.__cause__ = error.__cause__
+    return explained
 
 
 def _flatten(part: Part) -> bytes:
@@ -142,13 +154,16 @@ def _one(item: object, depth: int, room: int, seen: Seen) -> Part:
             raise _Cyclic
         if depth <= fits_at:
             return part
-    seen[key] = _UNDER_WAY
-    part = _WRITERS[type(item)](item, depth, room, seen)
+    part = (
+        shortcut.attempt(item)
+        if type(item) in shortcut.KINDS and depth <= _SHORTCUT_DEPTH_MAX
+        else None
+    )
+    if part is None:
+        seen[key] = _UNDER_WAY
+        part = _WRITERS[type(item)](item, depth, room, seen)
     seen[key] = part, depth, item
     return part
-
-
-_UNDER_WAY: Final = (None, 0, None)
 
 
 def _each(head: bytes, items: Iterable[Any], owner: Any, depth: int, room: int, seen: Seen) -> Part:
@@ -289,11 +304,14 @@ def _instance(form: int, value: object, depth: int, room: int, seen: Seen) -> Pa
     if parts is None:
         return _pickle(value, depth, room, seen)
     content, rest = parts
-    head = _instance_head(form, classes.name_of(type(value)))
+    try:
+        head = _instance_head(form, classes.name_of(type(value)))
+    except UsageError as error:
+        raise _CannotTravel from error
     if form == wire.ENUM:
         body = _each(head, parts, None, depth, room, seen)
     else:
-        written = (_list if form == wire.NAMED_TUPLE else _dict)(content, depth, room, seen)
+        written = (_list if form == wire.NAMED_TUPLE else _one)(content, depth, room, seen)
         room -= len(written)
         if rest is None:
             body = _join(head, written, _NIL)
@@ -310,9 +328,9 @@ def _instance_head(form: int, name: str) -> bytes:
 
 def _pickle(value: object, depth: int, room: int, seen: Seen) -> Part:
     try:
-        pickled = travel.dumps(value, "it")
+        pickled = travel.dumps(value, _HERE)
     except UsageError as error:
-        raise _CannotTravel(value) from error
+        raise _CannotTravel from error
     kind = type(value)
     head = _instance_head(wire.PICKLE, f"{kind.__module__}:{kind.__qualname__}")
     return _extension(wire.INSTANCE, _join(head, _bytes(pickled, depth, room, seen), _NIL))
@@ -323,6 +341,8 @@ class _Writers(dict[type, Writer]):
         writer = _choose_writer(kind)
         if len(self) < _CACHED_TYPES_MAX:  # A program may make classes without end.
             self[kind] = writer
+            if instances.form_of(kind) == wire.NAMED_TUPLE and not kind.__dictoffset__:
+                shortcut.KINDS.add(kind)
         return writer
 
 
