@@ -9,9 +9,7 @@ from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from anabranch.model.origins import closed_over, is_importable, named_globals
-
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+from anabranch.model.origins import ATOMS, closed_over, is_importable, named_globals
 
 
 def kind_of(value: object) -> str:
@@ -28,7 +26,7 @@ def route(root: object, culprit: object) -> str:
         if value is culprit:
             return _spell(trail)
         for label, part in _parts(value):
-            if type(part) not in _ATOMS and id(part) not in seen:
+            if type(part) not in ATOMS and id(part) not in seen:
                 seen.add(id(part))
                 waiting.append((part, (trail, label)))
     return ""

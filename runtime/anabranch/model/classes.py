@@ -12,13 +12,16 @@ import pickle
 import sys
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from functools import lru_cache, partial
+from typing import Any
 from weakref import finalize
 
 from anabranch.model import travel
 from anabranch.model.errors import AnabranchError, TravelError
-from anabranch.model.origins import is_importable, live_classes, lookup
+from anabranch.model.origins import is_importable, live_classes, lookup, named_globals
 from anabranch.model.passports import namesakes, plain_name, registry
+from anabranch.model.watch import Watch
 
 _names: dict[int, str] = {}  # By the id of a live class.
 
@@ -35,16 +38,15 @@ def find(name: str) -> type:
 
 def version() -> int:
     """Grows when workers need a new `shipment`. Ask after packing a task and its arguments."""
-    return 1 + registry.changes
+    if not _survey.is_current():
+        with registry.lock:
+            _survey.update()
+    return _survey.version
 
 
 def shipment() -> bytes:
     with registry.lock:
-        at_home = [cls for cls in live_classes() if cls.__module__ in registry.homes]
-        bearers = Counter(map(plain_name, at_home))
-        for cls in at_home:
-            if bearers[plain_name(cls)] == 1 or lookup(cls.__module__, cls.__qualname__) is cls:
-                registry.passport(cls)
+        _survey.update()
         parcels = {name: _parcel(cls) for name, cls in list(registry.named.items())}
     return pickle.dumps((registry.process, parcels))
 
@@ -54,8 +56,81 @@ def install(shipment: bytes) -> None:
     if driver != registry.process:
         with registry.lock:
             registry.driver = driver
+            registry.changes += 1
             for name, parcel in parcels.items():
                 registry.shipped[name] = partial(_open_parcel, parcel)
+
+
+class _Survey:
+    """Notices, at little cost, a class that was defined or whose methods' globals were rebound."""
+
+    def __init__(self) -> None:
+        self.version = 0
+        self._changes = -1
+        self._sizes: list[tuple[dict[str, Any], int]] = []
+        self._bindings: list[tuple[dict[str, Any], str, object]] = []
+
+    def is_current(self) -> bool:
+        for scope, size in self._sizes:
+            if len(scope) != size:
+                return False
+        return self._is_bound_as_before()
+
+    def update(self) -> None:
+        homes = [sys.modules[home] for home in registry.homes if home in sys.modules]
+        sizes = [(vars(home), len(vars(home))) for home in homes]
+        for home in homes:
+            for value in list(vars(home).values()):
+                if issubclass(type(value), type) and value.__module__ == home.__name__:
+                    _enrol(value)
+        if not self._is_bound_as_before():
+            _enrol_local_classes()
+            bindings = {
+                (id(scope), name): (scope, name, scope.get(name))
+                for scope, name in _names_that_matter()
+            }
+            self.version += 1
+            self._bindings, self._changes = list(bindings.values()), registry.changes
+        self._sizes = sizes
+
+    def _is_bound_as_before(self) -> bool:
+        for scope, name, value in self._bindings:
+            if scope.get(name) is not value:
+                return False
+        return self._changes == registry.changes
+
+
+_survey = _Survey()
+
+
+def _enrol(cls: type) -> None:
+    if not is_importable(cls):
+        passport = registry.passport(cls)
+        if passport.owns_name and lookup(cls.__module__, cls.__qualname__) is cls:
+            registry.named[passport.name] = cls
+
+
+def _enrol_local_classes() -> None:
+    """A value from an earlier run may need a class that nothing in this run has mentioned."""
+    at_home = [cls for cls in live_classes() if _is_at_home(cls)]
+    bearers = Counter(map(plain_name, at_home))
+    for cls in at_home:
+        if bearers[plain_name(cls)] == 1 or lookup(cls.__module__, cls.__qualname__) is cls:
+            _enrol(cls)
+
+
+def _is_at_home(cls: type) -> bool:
+    module = vars(cls).get("__module__")
+    return isinstance(module, str) and module in registry.homes
+
+
+def _names_that_matter() -> Iterator[tuple[dict[str, Any], str]]:
+    yield sys.modules, "__main__"
+    for cls in list(registry.named.values()):
+        if home := sys.modules.get(cls.__module__):
+            yield vars(home), cls.__qualname__.partition(".")[0]
+        for fn in Watch(cls).functions():
+            yield from ((fn.__globals__, name) for name in named_globals(fn))
 
 
 def _parcel(cls: type) -> bytes | str:

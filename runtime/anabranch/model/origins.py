@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import os
 import sys
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from importlib.machinery import ModuleSpec
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Final
 
 EMPTY: Final = object()  # What an unset global or closure cell holds.
+ATOMS: Final = frozenset({type(None), bool, int, float, complex, str, bytes})
 _IMMUTABLE_TYPE: Final = 1 << 8
 _HEAP_TYPE: Final = 1 << 9
 
@@ -56,7 +58,7 @@ def _is_on_path(name: str, _module_id: int) -> bool:
     spec = _find_spec(name, getattr(sys.modules[parent], "__path__", []) if parent else None)
     if spec is None or spec.origin is None or file is None or not spec.has_location:
         return spec is not None and (spec.origin == "frozen" or not (file or spec.has_location))
-    return os.path.realpath(spec.origin) == os.path.realpath(file)
+    return os.path.realpath(spec.origin) == os.path.realpath(str(file))
 
 
 def _find_spec(name: str, path: list[str] | None) -> ModuleSpec | None:
@@ -64,11 +66,33 @@ def _find_spec(name: str, path: list[str] | None) -> ModuleSpec | None:
     return next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
 
 
+def is_generated(fn: FunctionType) -> bool:
+    """Whether `dataclass` wrote this method."""
+    code = getattr(inspect.unwrap(fn), "__code__", fn.__code__)
+    return code.co_qualname.startswith("__create_fn__")
+
+
+def functions_in(member: Any) -> list[Any]:
+    """What a property, class method or static method calls. Empty for anything else."""
+    cls = type(member)
+    if cls is staticmethod or cls is classmethod:
+        return [member.__func__]
+    if cls is property:
+        return [fn for fn in (member.fget, member.fset, member.fdel) if fn]
+    return [member.func] if cls is cached_property else []
+
+
+def is_special(name: str) -> bool:
+    """Whether a class's attribute belongs to Python or to the class's framework."""
+    return name[0] == name[-1] == "_" or name == "_abc_impl"
+
+
 def live_classes() -> list[type]:
     found: dict[int, type] = {}
     waiting: list[type] = [object]
     while waiting:
-        for cls in type.__subclasses__(waiting.pop()):
+        subclasses: list[type] = type.__subclasses__(waiting.pop())
+        for cls in subclasses:
             if id(cls) not in found:
                 found[id(cls)] = cls
                 waiting.append(cls)

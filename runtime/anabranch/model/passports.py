@@ -33,10 +33,11 @@ class Registry:
         self.named: dict[str, type] = {}
         self.shipped: dict[str, Callable[[], type]] = {}  # Announced by the driver, not loaded yet.
         self.homes = {"__main__"}  # Modules whose code has travelled by value.
-        self.changes = 0  # Counts what the driver adds to `named` and `homes`.
+        self.changes = 0  # Grows with every change to what is shipped.
         self._passports: WeakKeyDictionary[type, Passport] = WeakKeyDictionary()
         self._classes: WeakValueDictionary[Passport, type] = WeakValueDictionary()
         self._contested: set[str] = set()
+        self._loading: set[str] = set()
         self._serials = itertools.count()
 
     def forked(self) -> None:
@@ -62,9 +63,13 @@ class Registry:
         """The class that `name` stands for now, among those loaded or shipped."""
         if name in self.shipped:
             with self.lock:
-                if load := self.shipped.get(name):
-                    self.named[name] = load()
-                    self.shipped.pop(name, None)
+                if name in self.shipped and name not in self._loading:
+                    self._loading.add(name)
+                    try:
+                        self.named[name] = self.shipped[name]()
+                    finally:
+                        self._loading.remove(name)
+                    del self.shipped[name]
         if self.driver is not None:
             return self.named.get(name)
         return _at_top_level(name) or self.named.get(name)

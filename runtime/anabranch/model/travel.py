@@ -40,7 +40,7 @@ def dumps(obj: object, what: str) -> bytes:
 
 def dumps_code(obj: object, what: str) -> bytes:
     """Pickles code, with its classes as they are now: loading it brings copies up to date."""
-    return pickle.dumps(_Call(_load_classes, _dump(obj, what, _CodePickler), True))
+    return pickle.dumps(Call(_load_classes, _dump(obj, what, CodePickler), True))
 
 
 def loads(data: bytes) -> Any:
@@ -67,8 +67,8 @@ def definition(cls: type) -> bytes:
         generic = vars(cls).get("__pydantic_generic_metadata__", {})
         recipe: object = cls
         if generic.get("origin"):
-            recipe = _Call(operator.getitem, generic["origin"], generic["args"])
-        known = _definitions[cls] = _dump(recipe, f"class {cls.__qualname__}", _CodePickler)
+            recipe = Call(operator.getitem, generic["origin"], generic["args"])
+        known = _definitions[cls] = _dump(recipe, f"class {cls.__qualname__}", CodePickler)
     return known
 
 
@@ -76,7 +76,7 @@ def revive(fields: tuple[str, str, int, bool], pickled: bytes) -> type:
     """This process's class for a passport, loaded from its definition if there is none."""
     passport = Passport(*fields)
     cls = registry.current(passport.name) if passport.owns_name else None
-    cls = cls or registry.holder(passport)
+    cls = cls or registry.holder(passport) or _successor(passport)
     if cls is None:
         with registry.lock:
             cls = _load_classes(pickled, False)
@@ -85,7 +85,7 @@ def revive(fields: tuple[str, str, int, bool], pickled: bytes) -> type:
     return cls
 
 
-class _Call:
+class Call:
     """Loads as the result of a call."""
 
     def __init__(self, fn: Callable[..., object], *args: object) -> None:
@@ -95,7 +95,7 @@ class _Call:
         return self._call
 
 
-def _dump(obj: object, what: str, kind: type[_CodePickler]) -> bytes:
+def _dump(obj: object, what: str, kind: type[CodePickler]) -> bytes:
     file = io.BytesIO()
     pickler = kind(file, protocol=5)
     try:
@@ -115,7 +115,7 @@ def _dump(obj: object, what: str, kind: type[_CodePickler]) -> bytes:
     return file.getvalue()
 
 
-class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     latest: object = None  # If pickling fails, this is the part that refused.
 
     def reducer_override(self, obj: Any) -> Any:
@@ -146,7 +146,7 @@ class _CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _begin_class, (passport, make, untracked), (passport, state, members), *_FINISH
 
 
-class _ValuePickler(_CodePickler):
+class _ValuePickler(CodePickler):
     def reduce_class(self, cls: type) -> tuple[Any, ...]:
         return revive, (tuple(registry.passport(cls)), definition(cls))
 
@@ -186,7 +186,7 @@ def _successor(passport: Passport) -> type | None:
     """This run's class, in place of the one that an earlier run had under that name."""
     if not passport.owns_name or passport.issuer == registry.driver:
         return None
-    cls = registry.current(passport.name)
+    cls = registry.current(passport.name) or registry.adopt(passport.name)
     return cls if cls and registry.passport(cls).issuer != passport.issuer else None
 
 
