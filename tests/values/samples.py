@@ -127,7 +127,7 @@ scalars = st.one_of(
     st.timedeltas(),
     st.uuids(),
     st.sampled_from([*Color, *Level, *Mode, Access(0), Access(1), Access(3)]),
-    st.sampled_from([np.int8(1), np.float32(0.5), np.str_("a")]),
+    st.sampled_from([np.int8(77), np.float32(0.5), np.str_("a")]),
 )
 keys = st.recursive(
     scalars,

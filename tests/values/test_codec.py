@@ -368,15 +368,12 @@ def test_local_classes_and_flags_come_back():
 
 
 def test_baseline_tells_a_touched_pickle_from_an_untouched_one():
-    # Loading interns attribute names, so this object pickles differently the second time.
-    value = [Plain(Plain("".join(["con", "tent"]))), Plain(None)]
-    vars(value[1]).update({"".join(["ot", "her"]): Plain(0)})
-    vars(value[1].other).update({"".join(["ot", "her"]): 1})
-    raw = encode(value)
+    # The attribute's name and its value are one string object now, and two after loading.
+    raw = encode([Plain("content")])
     loaded = decode(raw)
     before = baseline(loaded, raw)
     assert encode(loaded) == before != raw
-    loaded[0].content.content = "changed"
+    loaded[0].content = "changed"
     assert encode(loaded) != before
 
 

@@ -7,6 +7,7 @@ MessagePack object, as listed here. Changing any of this changes the log's forma
 from __future__ import annotations
 
 import struct
+import zlib
 from collections.abc import Callable
 from typing import Any, Final, TypeVar
 
@@ -65,6 +66,7 @@ MALFORMED: Final = (
     AttributeError,
     RecursionError,
     struct.error,
+    zlib.error,
 )
 
 _FIXED_EXTENSIONS: Final = {1: 0xD4, 2: 0xD5, 4: 0xD6, 8: 0xD7, 16: 0xD8}
