@@ -20,7 +20,7 @@ from weakref import finalize
 from anabranch.model import travel
 from anabranch.model.errors import AnabranchError, TravelError
 from anabranch.model.origins import is_importable, live_classes, lookup, named_globals
-from anabranch.model.passports import namesakes, plain_name, registry
+from anabranch.model.passports import distinct, namesakes, plain_name, registry
 from anabranch.model.watch import Watch
 
 _names: dict[int, str] = {}  # By the id of a live class.
@@ -112,7 +112,7 @@ def _enrol(cls: type) -> None:
 
 def _enrol_local_classes() -> None:
     """A value from an earlier run may need a class that nothing in this run has mentioned."""
-    at_home = [cls for cls in live_classes() if _is_at_home(cls)]
+    at_home = distinct(filter(_is_at_home, live_classes()))
     bearers = Counter(map(plain_name, at_home))
     for cls in at_home:
         if bearers[plain_name(cls)] == 1 or lookup(cls.__module__, cls.__qualname__) is cls:

@@ -110,9 +110,8 @@ def _unwatched(fn: object) -> bool:
 
 def _whole(fn: Callable[..., Any], role: str = "whole") -> _Core:
     inner = _innermost(fn)
-    key = role, type(fn).__name__, id(getattr(inner, "__code__", inner))
-    if type(fn) is FunctionType:
-        key += (id(fn.__globals__), is_importable(fn))  # type: ignore[assignment]
+    home = (id(fn.__globals__), is_importable(fn)) if type(fn) is FunctionType else None
+    key = role, type(fn).__name__, id(getattr(inner, "__code__", inner)), home
     core = _cores.get(key)
     if core is None or not core.watch.holds(fn):
         name, kind, is_async = _describe(fn)
@@ -126,53 +125,48 @@ def _whole(fn: Callable[..., Any], role: str = "whole") -> _Core:
 
 def _pack_in_parts(fn: Any) -> Code | None:
     """`None` if it has no loose values, or they cannot be parted from the rest."""
-    join: Callable[..., object]
     loose: tuple[Any, ...]
     if type(fn) is partial and not fn.__dict__:
-        join, loose = _join_partial, (fn.args, fn.keywords)
-    elif type(fn) is FunctionType and "<" in fn.__qualname__ and not is_importable(fn):
+        loose = fn.args, fn.keywords
+        values = [*fn.args, *fn.keywords.values()]
+    elif type(fn) is FunctionType and "<" in fn.__qualname__:
         cells = {i: v for i, (_, v) in enumerate(closed_over(fn)) if type(v) in _LOOSE}
-        join, loose = _join_closure, (cells or None, fn.__defaults__, fn.__kwdefaults__)
+        loose = cells, fn.__defaults__, fn.__kwdefaults__
+        values = [*cells.values(), *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
     else:
         return None
-    if not any(loose) or (probe := _probe(loose)) is None:
+    if not values or (containers := _containers_in(values)) is None:
         return None
     bare = fn.func if type(fn) is partial else _join_closure(fn, dict.fromkeys(cells), None, None)
     watch, core = _whole(bare, "core")
-    if watch.reaches(fn) or _shares(watch, probe, loose):
+    # A list that is in both parts would arrive as two lists, and likewise the function itself.
+    if watch.reaches(fn) or not watch.containers.isdisjoint(containers):
         return None
-    pickled = pickle.dumps(travel.Call(_join, join, core.digest, core.pickled, probe.pickled))
+    pickled = pickle.dumps((core.digest, core.pickled, type(fn) is partial, loose))
     return Code(_digest(pickled), core.name, core.kind, core.is_async, pickled)
 
 
-def _probe(loose: object) -> Probe | None:
+def _containers_in(values: list[object]) -> set[int] | None:
+    """`None` unless they are all built-in data."""
+    if ATOMS.issuperset(map(type, values)):
+        return set()
     try:
-        probe = Probe(loose)
+        probe = Probe(values)
     except Exception:
-        return None
-    return probe if probe.is_builtin else None
+        return None  # Pickling it whole will say what is wrong.
+    return probe.containers() - {id(values)} if probe.is_builtin else None
 
 
-def _shares(watch: Watch, probe: Probe, loose: tuple[Any, ...]) -> bool:
-    """Whether a list, say, is in both parts, and would arrive as two lists."""
-    if not watch.containers:
-        return False
-    return not watch.containers.isdisjoint(probe.containers() - set(map(id, loose)))
-
-
-def _join(join: Callable[..., object], digest: bytes, core: bytes, loose: bytes) -> object:
-    return join(_load(digest, core), *pickle.loads(loose))
-
-
-def _join_partial(fn: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> object:
-    return partial(fn, *args, **keywords)
+def _join(digest: bytes, pickled: bytes, is_partial: bool, loose: Any) -> Callable[..., Any]:
+    core = _load(digest, pickled)
+    return partial(core, *loose[0], **loose[1]) if is_partial else _join_closure(core, *loose)
 
 
 def _join_closure(
-    fn: Any, cells: dict[int, object] | None, defaults: Any, keyword_defaults: Any
+    fn: Any, cells: dict[int, object], defaults: Any, keyword_defaults: Any
 ) -> FunctionType:
     closure = list(fn.__closure__ or ())
-    for index, value in (cells or {}).items():
+    for index, value in cells.items():
         closure[index] = CellType(value)
     twin = FunctionType(fn.__code__, fn.__globals__, fn.__name__, defaults, tuple(closure))
     twin.__kwdefaults__, twin.__dict__ = keyword_defaults, fn.__dict__
@@ -185,7 +179,8 @@ def _load(digest: bytes, pickled: bytes) -> Callable[..., Any]:
     # After a shipment, loading again sets the function's classes as it knew them.
     known = _loaded.get(digest)
     if known is None or known[0] != registry.changes:
-        known = registry.changes, travel.loads(pickled)
+        changes, loaded = registry.changes, travel.loads(pickled)
+        known = changes, _join(*loaded) if type(loaded) is tuple else loaded
         _loaded.put(digest, known, len(pickled))
     return known[1]
 
@@ -196,7 +191,7 @@ def _digest(pickled: bytes) -> bytes:
 
 def _innermost(fn: Any) -> Any:
     """The function behind a partial, a method or a callable object."""
-    while issubclass(type(fn), partial | MethodType):
+    while issubclass(type(fn), (partial, MethodType)):
         fn = fn.func if isinstance(fn, partial) else fn.__func__
     call = inspect.getattr_static(type(fn), "__call__") if type(fn) is not FunctionType else None
     return call if type(call) is FunctionType and not isinstance(fn, type) else fn

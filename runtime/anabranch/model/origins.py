@@ -34,7 +34,7 @@ def is_importable(thing: Any) -> bool:
         return True
     module = thing.__module__
     name = getattr(thing, "__qualname__", None) or thing.__name__
-    return module_is_importable(module) and lookup(module, name) is thing
+    return "<" not in name and module_is_importable(module) and lookup(module, name) is thing
 
 
 def is_compiled(cls: type) -> bool:

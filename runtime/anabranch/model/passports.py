@@ -11,7 +11,7 @@ import gc
 import itertools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -117,7 +117,12 @@ def plain_name(cls: type) -> str:
 
 def namesakes(name: str) -> list[type]:
     qualname = name.partition(":")[2]
-    found = [c for c in live_classes() if c.__qualname__ == qualname and plain_name(c) == name]
+    return distinct(
+        c for c in live_classes() if c.__qualname__ == qualname and plain_name(c) == name
+    )
+
+
+def distinct(found: Iterable[type]) -> list[type]:
     # `dataclass(slots=True)` makes a second class from the first, and both hold the same fields.
     return list({id(vars(cls).get("__dataclass_fields__", cls)): cls for cls in found}.values())
 

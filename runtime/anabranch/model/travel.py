@@ -40,7 +40,7 @@ def dumps(obj: object, what: str) -> bytes:
 
 def dumps_code(obj: object, what: str) -> bytes:
     """Pickles code, with its classes as they are now: loading it brings copies up to date."""
-    return pickle.dumps(Call(_load_classes, _dump(obj, what, CodePickler), True))
+    return pickle.dumps(_Call(_load_classes, _dump(obj, what, CodePickler), True))
 
 
 def loads(data: bytes) -> Any:
@@ -67,7 +67,7 @@ def definition(cls: type) -> bytes:
         generic = vars(cls).get("__pydantic_generic_metadata__", {})
         recipe: object = cls
         if generic.get("origin"):
-            recipe = Call(operator.getitem, generic["origin"], generic["args"])
+            recipe = _Call(operator.getitem, generic["origin"], generic["args"])
         known = _definitions[cls] = _dump(recipe, f"class {cls.__qualname__}", CodePickler)
     return known
 
@@ -85,7 +85,7 @@ def revive(fields: tuple[str, str, int, bool], pickled: bytes) -> type:
     return cls
 
 
-class Call:
+class _Call:
     """Loads as the result of a call."""
 
     def __init__(self, fn: Callable[..., object], *args: object) -> None:
@@ -138,8 +138,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         make, args, state, *_ = _by_value._dynamic_class_reduce(cls)
         members = {}
         if issubclass(cls, Enum):
-            members = {name: _own_attributes(member) for name, member in cls.__members__.items()}
-        elif "__slots__" in vars(cls):
+            for name, member in cls.__members__.items():  # With aliases, unlike cloudpickle.
+                args[3][name], members[name] = member.value, _own_attributes(member)
+                state[0].pop(name, None)
+        elif "__slots__" in vars(cls) and not issubclass(cls, tuple):
             args[3]["__slots__"] = vars(cls)["__slots__"]  # Or a copy's instances would not fit.
         passport = tuple(registry.passport(cls))
         untracked = (*args[:-2], None, None)
