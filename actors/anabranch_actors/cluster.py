@@ -1,13 +1,13 @@
 """What the cluster has, and where workers fit in it."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
 import ray
-from ray._private.state import state
 
 Resources = Mapping[str, float]
 
@@ -20,12 +20,9 @@ class Cluster:
 
     @classmethod
     def survey(cls) -> Self:
-        known = ray.nodes()  # type: ignore[no-untyped-call]
-        nodes = {node["NodeID"]: node["Resources"] for node in known if node["Alive"]}
-        config = state.get_cluster_config()
-        groups = config.node_group_configs if config else ()
-        grows = any(group.max_count < 0 or group.max_count > group.min_count for group in groups)
-        return cls(nodes, ray.get_runtime_context().get_node_id(), grows)
+        living = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        nodes = {node["NodeID"]: node["Resources"] for node in living}
+        return cls(nodes, ray.get_runtime_context().get_node_id(), _autoscaling(living))
 
     def cpus(self) -> dict[str, int]:
         """The CPUs of each node that has any."""
@@ -68,6 +65,14 @@ class Cluster:
             f"no node of the Ray cluster has {dict(request)}: the most on any node is {most}, and "
             f"the cluster's resources are {', '.join(sorted(names))}. Ask for less, or add a node."
         )
+
+
+def _autoscaling(nodes: list[dict[str, Any]]) -> bool:
+    """Ray has no call for this, so go by the marks that its two launchers leave."""
+    if command := os.environ.get("KUBERAY_GEN_RAY_START_CMD"):
+        # KubeRay swaps the head's monitor for an autoscaler. Elsewhere than there we cannot tell.
+        return "--no-monitor" in command or "--head" not in command
+    return any("ray.io/node-group" in node["Labels"] for node in nodes)
 
 
 def actor_options(request: Resources) -> dict[str, Any]:

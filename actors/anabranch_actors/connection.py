@@ -13,6 +13,7 @@ import ray
 from ray._private import ray_constants, services, utils
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.worker import global_worker
+from ray._raylet import GcsClient
 from ray.exceptions import AuthenticationError
 
 from anabranch_actors.errors import HostError
@@ -91,7 +92,8 @@ def _start_private() -> None:
 def _join(address: str) -> None:
     host, port = _resolve(address)
     try:
-        socket.create_connection((host, port), _REACH_SECONDS).close()  # Ray tries for minutes.
+        socket.create_connection((host, port), _REACH_SECONDS).close()
+        _greet_head(address)
         _init(_cluster_settings(address))
     except AuthenticationError as error:
         raise HostError(
@@ -104,6 +106,19 @@ def _join(address: str) -> None:
             f"cannot join a Ray cluster at {address}: {error.__cause__ or error}\nGive the head's "
             f"host and port (usually 6379), and run on one of the cluster's nodes. {_USE_JOBS}"
         ) from error
+
+
+def _greet_head(address: str) -> None:
+    """Learn quickly whether what listens there is a Ray head; `ray.init` would try for minutes."""
+    seconds = str(_REACH_SECONDS // 2)
+    try:
+        with variables(
+            RAY_py_gcs_connect_timeout_s=seconds, RAY_gcs_rpc_server_connect_timeout_s=seconds
+        ):
+            reset_auth_token_state()  # Rereads those, and a token that was since put right.
+            GcsClient(address=services.canonicalize_bootstrap_address(address))
+    finally:
+        reset_auth_token_state()
 
 
 def _resolve(address: str) -> tuple[str, int]:
@@ -122,11 +137,7 @@ def _resolve(address: str) -> tuple[str, int]:
 @contextmanager
 def _cluster_settings(address: str) -> Iterator[dict[str, Any]]:
     find_node = partial(services.get_node_to_connect_for_driver, timeout_seconds=_REACH_SECONDS)
-    with (
-        attributes(ray_constants, NUM_REDIS_GET_RETRIES=1),
-        attributes(services, get_node_to_connect_for_driver=find_node),
-    ):
-        reset_auth_token_state()  # Ray would hold on to a token that was since put right.
+    with attributes(services, get_node_to_connect_for_driver=find_node):
         yield {"address": address}
 
 

@@ -66,7 +66,7 @@ class Crew:
             return refusal
         pool = self._pools.setdefault(name, Pool(name, dict(resources)))
         self._chores.put(partial(setattr, pool, "count", count))
-        return pool.given_up
+        return pool.given_up()
 
     def dismiss(self, name: str) -> None:
         self._chores.put(partial(self._dismiss, name))
@@ -84,7 +84,8 @@ class Crew:
                 chore = self._fill
             for step in (chore, self._kill_overdue, self._survey, self._fill):
                 if not self._connection.alive():
-                    self.general.given_up = "Ray was shut down while the runtime was open"
+                    self.general.fault = "Ray was shut down while the runtime was open"
+                    self.general.members.clear()
                     return
                 try:
                     step()
@@ -142,7 +143,7 @@ class Crew:
                 **actor_options(pool.resources),
             ).remote()
         except (TypeError, ValueError) as error:
-            pool.given_up = f"Ray refuses to start workers: {error}"
+            pool.fault = f"Ray refuses to start workers: {error}"
             return
         member = Member(f"worker-{uuid.uuid4().hex[:12]}", pool, actor, node, pool.failures)
         pool.members.append(member)

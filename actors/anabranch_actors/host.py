@@ -67,7 +67,7 @@ class RayHost:
 
     def lost_for_good(self) -> str | None:
         """The reason, if general workers cannot be started at all."""
-        return self._crew.general.given_up
+        return self._crew.general.given_up()
 
     def staff(self, pool: str, resources: Mapping[str, float], count: int) -> str | None:
         return self._crew.staff(pool, resources, count)

@@ -40,18 +40,22 @@ class Pool:
     members: list[Member] = field(default_factory=list)
     failures: int = 0
     paused_until: float = 0
-    given_up: str | None = None
+    fault: str | None = None  # Why no more are started.
+
+    def given_up(self) -> str | None:
+        """The fault, once no worker is left that might yet prove it wrong."""
+        return None if self.members else self.fault
 
     def started(self, member: Member) -> None:
         member.stage = Stage.RUNNING
-        self.failures, self.paused_until, self.given_up = 0, 0, None
+        self.failures, self.paused_until, self.fault = 0, 0, None
 
     def failed(self, member: Member, reason: str, tries: int) -> None:
         self.failures = min(self.failures, member.failures_before) + 1
         pause = _FIRST_PAUSE_SECONDS * 2 ** min(self.failures - 1, 16)
         self.paused_until = time.monotonic() + min(pause, _LONGEST_PAUSE_SECONDS)
         if self.failures >= tries and all(it.stage is not Stage.RUNNING for it in self.members):
-            self.given_up = f"workers cannot be started: {reason}"
+            self.fault = f"workers cannot be started: {reason}"
 
     def may_start(self) -> bool:
-        return self.given_up is None and time.monotonic() >= self.paused_until
+        return self.fault is None and time.monotonic() >= self.paused_until

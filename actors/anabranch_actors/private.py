@@ -29,6 +29,7 @@ _TEMP_ROOT_LENGTH_MAX = 24
 _SYSTEM_CONFIG = {
     "enable_metrics_collection": False,  # With no dashboard, nothing reads metrics or events.
     "task_events_report_interval_ms": 0,
+    "kill_worker_timeout_milliseconds": 1000,  # How long a frozen worker outlasts its dismissal.
 }
 
 
