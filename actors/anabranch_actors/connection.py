@@ -13,7 +13,7 @@ import ray
 from ray._private import ray_constants, services, utils
 from ray._private.authentication_test_utils import reset_auth_token_state
 from ray._private.worker import global_worker
-from ray._raylet import GcsClient
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import AuthenticationError
 
 from anabranch_actors.errors import HostError

@@ -13,10 +13,11 @@ import os
 import secrets
 import socket
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import ray
 from ray import cluster_utils
 from ray._private import ray_constants
@@ -52,7 +53,13 @@ class Cluster:
         return self._nodes.add_node(dashboard_agent_listen_port=0, **options)
 
     def kill_node(self, node):
+        """End all of its processes at once, as a power cut would."""
+        started = [process.pid for _, process in node.live_processes()]
+        children = [it for pid in started for it in psutil.Process(pid).children(recursive=True)]
         self._nodes.remove_node(node, allow_graceful=False)
+        for child in children:
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
 
     def shutdown(self):
         for node in reversed(self._nodes.list_all_nodes()):
