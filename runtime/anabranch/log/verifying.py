@@ -1,0 +1,89 @@
+"""A check of the whole log against itself."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from anabranch.log import blobs, checkpoints
+from anabranch.log.database import Database
+from anabranch.log.tables import BATCHES, RULES, TABLES, read_head
+from anabranch.model.errors import LogError
+from anabranch.model.records import Head, Record, Stored
+
+
+def find_problems(database: Database) -> Iterator[str]:
+    try:
+        yield from database.check()
+        broken = [problem for table in TABLES for problem in table.check(database)]
+        yield from broken
+        if not broken and (head := read_head(database)[1]) is not None:
+            if RULES.get(database, 0) is None:
+                yield "the rules are missing"
+            yield from _Replay(database, head).problems()
+    except LogError as error:
+        yield str(error)
+
+
+class _Replay:
+    """Walks history, holding each key's last value, and meets the checkpoint on the way."""
+
+    def __init__(self, database: Database, head: Head) -> None:
+        self._database, self._head = database, head
+        self._values: dict[str, Stored] = {}
+        self._complete = False  # From the checkpoint on, a key that we do not hold is absent.
+        self._revision: int | None = None if head.dropped else 0
+        self._digests: set[bytes] = set()
+
+    def problems(self) -> Iterator[str]:
+        head, checkpoint = self._head, checkpoints.position(self._database)
+        last = None
+        for (batch, revision, *_), records in BATCHES.scan(self._database):
+            expected = min(batch, head.dropped + 1, checkpoint + 1) if last is None else last + 1
+            yield from _gap(expected, batch)
+            if batch > checkpoint and not self._complete:
+                yield from self._meet_checkpoint()
+            for record in records:
+                if record.changes:
+                    yield from self._apply(record)
+            if self._revision not in (None, revision):
+                yield f"batch {batch} should end at revision {revision}, not {self._revision}"
+            last, self._revision = batch, revision
+        if last is None:
+            last = min(head.dropped, checkpoint)
+        yield from _gap(last + 1, head.batch + 1)
+        if max(last, checkpoint) > head.batch:
+            yield f"the head is at batch {head.batch}, behind batch {max(last, checkpoint)}"
+        if self._revision not in (None, head.revision):
+            yield f"history ends at revision {self._revision}, and the head at {head.revision}"
+        if not self._complete:
+            yield from self._meet_checkpoint()
+        links = blobs.links(self._database)
+        for digest in sorted(blobs.needed(self._digests, links) - links.keys()):
+            yield f"blob {digest.hex()} is missing"
+
+    def _apply(self, record: Record) -> Iterator[str]:
+        revision = record.verdict.revision
+        if self._revision is not None and revision != self._revision + 1:
+            yield f"revision {revision} follows revision {self._revision}"
+        self._revision = revision
+        for change in record.changes:
+            known = self._complete or change.key in self._values
+            if known and change.before != self._values.get(change.key):
+                yield f"revision {revision} changes {change.key!r} from a value it never had"
+            self._values[change.key] = change.after
+        self._digests |= blobs.digests(blobs.in_changes(record))
+
+    def _meet_checkpoint(self) -> Iterator[str]:
+        values, _ = checkpoints.load(self._database, ())
+        for key, stored in self._values.items():
+            if values.get(key) != stored:
+                yield f"the checkpoint disagrees with history about {key!r}"
+        self._digests |= blobs.digests(values.values())
+        self._values, self._complete = dict(values), True
+
+
+def _gap(expected: int, found: int) -> Iterator[str]:
+    if found == expected + 1:
+        yield f"batch {expected} is missing"
+    elif found > expected:
+        yield f"batches {expected} to {found - 1} are missing"
