@@ -16,11 +16,14 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from anabranch.log import read_log
+from anabranch.model.errors import LogError
+
 if TYPE_CHECKING:
     from anabranch_actors.jobs import Job, JobServer, Software
 
 _NEVER_SHIPPED: Final = (
-    *(".git", "__pycache__", "*.log", "*.db", "*.db-*"),
+    *(".git", "__pycache__", "*.log"),
     *(".env", ".env.*", "*.env", ".envrc", ".aws", ".netrc", ".ray", ".ssh"),
 )
 _INTERRUPTED: Final = 130
@@ -72,33 +75,35 @@ def submit(
         lines = list(_requirement_lines(requirements)) if requirements else []
         files = sorted({script, *jobs.files_to_ship(_stays_here)})
         server = jobs.JobServer(address)
+        software = server.software()
         job = jobs.Job(
             id=jobs.new_job_id(),
+            interpreter=software.interpreter,
             script=script,
             arguments=args,
             files=files,
             # Always these, so that a job never meets another version that the cluster may have.
             packages=[Path(str(resources.files(p))) for p in ("anabranch", "anabranch_actors")],
-            requirements=_to_install(lines, server.software()),
+            requirements=_to_install(lines, software),
             variables=variables,
         )
-        server.start(job)
-        _say(f"Submitted job {job.id} to {server.address}.")
-        if no_wait:
-            click.echo(job.id)
-            _say(_how_to_follow(server, job))
-        else:
-            sys.exit(_follow(server, job))
+        sys.exit(_run(server, job, wait=not no_wait))
     except BrokenPipeError:
         raise
     except (jobs.JobError, OSError, UnicodeError) as error:
         raise click.ClickException(str(error)) from None
 
 
-def _follow(server: JobServer, job: Job) -> int:
+def _run(server: JobServer, job: Job, *, wait: bool) -> int:
     try:
+        server.start(job)
+        _say(f"Submitted job {job.id} to {server.address}.")
+        if not wait:
+            click.echo(job.id)
+            _say(f"Follow it with: ray job logs --follow --address {server.address} {job.id}")
+            return 0
         if not server.relay_output(job.id, lambda text: click.echo(text, nl=False, color=True)):
-            _say(f"The job's output broke off. {_how_to_follow(server, job)}")
+            _say(f"Ray cannot relay all the output. It is in the head's job-driver-{job.id}.log.")
         code = server.exit_code(job.id)
     except KeyboardInterrupt:
         _say(f"\nStopping job {job.id}...")
@@ -108,11 +113,6 @@ def _follow(server: JobServer, job: Job) -> int:
     if code:
         _say(f"Job {job.id} exited with code {code}.")
     return code
-
-
-def _how_to_follow(server: JobServer, job: Job) -> str:
-    target = f"--address {server.address} {job.id}"
-    return f"Follow it with `ray job logs -f {target}`, or end it with `ray job stop {target}`."
 
 
 def _say(message: str) -> None:
@@ -146,7 +146,16 @@ def _variables(options: Sequence[str]) -> dict[str, str]:
 def _stays_here(path: Path) -> bool:
     if any(fnmatch(path.name, pattern) for pattern in _NEVER_SHIPPED):
         return True
-    return (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
+    if path.is_dir():
+        return (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
+    database = re.sub(r"-(wal|shm|journal)$", "", str(path))
+    try:
+        read_log(database).close()
+    except LogError:
+        return False
+    if database == str(path):
+        _say(f"The log {path.name} is not shipped: give the job a log that is on the cluster.")
+    return True
 
 
 def _requirement_lines(file: Path, including: tuple[Path, ...] = ()) -> Iterator[str]:
@@ -194,8 +203,9 @@ def _lacking(extras: set[str], software: Software) -> list[str]:
         if version and need.specifier.contains(version, prereleases=True):
             continue
         if need.name == "ray":
-            found = f"runs Ray {version}" if version else "has a `python` on its PATH without Ray"
-            raise click.ClickException(f"the cluster {found}, and Anabranch needs {need}.")
+            raise click.ClickException(
+                f"the cluster runs Ray {version}, and Anabranch needs {need.specifier}."
+            )
         need.marker = None
         lacking.append(str(need))
     return lacking
