@@ -1,12 +1,10 @@
 """The actor that hosts the coordinator, and the way to it."""
 
 import contextlib
-import os
 import pickle
 import threading
 import traceback
 import uuid
-from functools import partial
 from typing import Any
 
 import ray
@@ -42,7 +40,7 @@ class AnabranchCoordinator:
             if self._service is None:
                 surroundings, factory = pickle.loads(_fetch(self._plan))
                 surroundings.adopt({})
-                self._service = pickle.loads(factory)(partial(os._exit, 1))
+                self._service = pickle.loads(factory)()
                 tune_collector()
             return self._service
 

@@ -46,7 +46,7 @@ class RayHost:
 
     def start(
         self,
-        service: Callable[[Callable[[], None]], object],
+        service: Callable[[], object],
         worker: Callable[[RayEndpoint, str, str], object],
         on_lost: Callable[[str], None],
     ) -> RayEndpoint:

@@ -75,8 +75,8 @@ def test_a_call_to_a_frozen_coordinator_gives_up(job, monkeypatch):
 
 
 def test_a_failed_build_is_reported_and_tried_again(tmp_path):
-    def service(end_process):
-        return Service(end_process, ballast=(tmp_path / "needed").read_bytes())
+    def service():
+        return Service(ballast=(tmp_path / "needed").read_bytes())
 
     with open_job(service=service, workers=0) as job:
         with pytest.raises(RuntimeError, match="FileNotFoundError"):

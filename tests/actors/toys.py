@@ -17,13 +17,16 @@ from anabranch_actors import RayHost
 
 
 class Service:
-    def __init__(self, end_process, closed_marker=None, ballast=b""):
-        self.end_process, self.closed_marker, self.ballast = end_process, closed_marker, ballast
+    def __init__(self, closed_marker=None, ballast=b""):
+        self.closed_marker, self.ballast = closed_marker, ballast
         self.workers = {}
         self.boxes = defaultdict(queue.SimpleQueue)
 
     def call(self, request):
         return cloudpickle.dumps(pickle.loads(request)(self))
+
+    def end_process(self):
+        os._exit(1)
 
     def take(self, box):
         with suppress(queue.Empty):

@@ -6,7 +6,7 @@ import textwrap
 
 WORKER = """
 import pickle, sys
-from anabranch.model import classes, code, travel
+from anabranch.model.shipping import classes, code, travel
 while True:
     try:
         shipment, packed, args = pickle.load(sys.stdin.buffer)
@@ -24,7 +24,8 @@ while True:
 
 DRIVER = f"""
 import pickle, subprocess, sys
-from anabranch.model import classes, code, codec, travel
+from anabranch.model.shipping import classes, code, travel
+from anabranch.model.values import codec
 from anabranch.model.errors import TravelError
 
 _pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)

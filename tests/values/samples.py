@@ -12,8 +12,8 @@ import pydantic
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from anabranch.model.codec import encode
-from anabranch.model.large import stow
+from anabranch.model.values.codec import encode
+from anabranch.model.values.large import stow
 
 fuzz = settings(
     derandomize=True,

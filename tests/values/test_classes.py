@@ -3,8 +3,8 @@ from fractions import Fraction
 
 import pytest
 
-from anabranch.model import classes
 from anabranch.model.errors import TravelError
+from anabranch.model.shipping import classes
 from tests.values.processes import run_script
 
 

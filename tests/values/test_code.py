@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import pytest
 
-from anabranch.model import code
-from anabranch.model.code import Code, pack, unpack
 from anabranch.model.errors import TravelError, UsageError
+from anabranch.model.shipping import code
+from anabranch.model.shipping.code import Code, pack, unpack
 from tests.values.processes import define, run_script
 
 

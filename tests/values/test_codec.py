@@ -25,10 +25,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from anabranch.model import shortcut
-from anabranch.model.codec import IMMUTABLE, baseline, decode, encode, encode_item
 from anabranch.model.errors import AnabranchError, LimitError, TravelError
 from anabranch.model.limits import VALUE_BYTES_MAX, VALUE_DEPTH_MAX
+from anabranch.model.values import shortcut
+from anabranch.model.values.codec import IMMUTABLE, baseline, decode, encode, encode_item
 from tests.values.samples import Access, Box, Color, Level, Order, Pair, Plain, exact, fuzz, values
 
 T = TypeVar("T")

@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anabranch.model.codec import encode
-from anabranch.model.describe import describe
 from anabranch.model.errors import AnabranchError, TravelError
 from anabranch.model.limits import VALUE_DEPTH_MAX
+from anabranch.model.values.codec import encode
+from anabranch.model.values.describe import describe
 from tests.values.samples import Access, Box, Color, Order, Pair, Plain, Store, fuzz, values
 
 EXAMPLES = [
@@ -46,7 +46,7 @@ def test_examples(value, expected):
 
 def test_it_imports_neither_numpy_nor_the_values_classes():
     script = (
-        "import json, sys; from anabranch.model.describe import describe\n"
+        "import json, sys; from anabranch.model.values.describe import describe\n"
         "print(json.dumps(describe(sys.stdin.buffer.read(), None)))\n"
         "assert not {'numpy', 'pydantic', 'tests'} & set(sys.modules)"
     )

@@ -15,9 +15,9 @@ import numpy as np
 import pydantic
 import pytest
 
-from anabranch.model import travel
-from anabranch.model.fingerprint import Identifier, Incomparable, digest
-from anabranch.model.resource import resource
+from anabranch.model.identity.fingerprint import Identifier, Incomparable, digest
+from anabranch.model.shipping import travel
+from anabranch.model.shipping.resource import resource
 from tests.values.processes import define, run_script
 
 # A decorator that lives where `ab.step` does.
@@ -261,7 +261,7 @@ def test_self_closures_and_the_users_modules_count():
 def test_digests_are_equal_across_processes_seeds_files_and_pickling(tmp_path):
     source = """
         import dataclasses, enum, typing, pydantic
-        from anabranch.model.fingerprint import Identifier, digest
+        from anabranch.model.identity.fingerprint import Identifier, digest
         class Size(enum.Enum): S = "s"; L = "l"
         class Point(typing.NamedTuple): x: int
         class Order(pydantic.BaseModel):

@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anabranch.model import large
-from anabranch.model.codec import encode
 from anabranch.model.errors import LimitError, LogError
-from anabranch.model.large import append, digest_of, load, previous, reachable, stow, unstow
+from anabranch.model.values import large
+from anabranch.model.values.codec import encode
+from anabranch.model.values.large import append, digest_of, load, previous, reachable, stow, unstow
 from tests.values.samples import Box, Store, fuzz
 
 

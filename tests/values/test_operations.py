@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from anabranch.model import classes, travel
-from anabranch.model.codec import encode
-from anabranch.model.operations import (
+from anabranch.model.shipping import classes, travel
+from anabranch.model.values.codec import encode
+from anabranch.model.values.operations import (
     ADD,
     APPEND,
     PATCH,

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from anabranch.model import travel
 from anabranch.model.errors import UsageError
-from anabranch.model.fingerprint import digest
-from anabranch.model.resource import close_resources, resource
+from anabranch.model.identity.fingerprint import digest
+from anabranch.model.shipping import travel
+from anabranch.model.shipping.resource import close_resources, resource
 from tests.values.processes import run_script
 
 # Collecting this module fails if pytest's inspection builds it.
@@ -123,12 +123,12 @@ def test_an_async_client_is_closed_on_the_loop_that_built_it():
 
 def test_a_worker_builds_it_once_and_exit_closes_it(tmp_path):
     (tmp_path / "library.py").write_text(
-        "from anabranch.model.resource import resource\n"
+        "from anabranch.model.shipping.resource import resource\n"
         "shared = resource(list)\n"
         "def count(): return len(shared)"
     )
     source = """
-        from anabranch.model.resource import resource
+        from anabranch.model.shipping.resource import resource
         from library import count, shared
         seen = resource(list)
         def note():

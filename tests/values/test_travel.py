@@ -6,8 +6,8 @@ import types
 
 import pytest
 
-from anabranch.model import travel
 from anabranch.model.errors import LimitError, TravelError
+from anabranch.model.shipping import travel
 from tests.values.processes import define, run_script
 
 

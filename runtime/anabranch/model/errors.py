@@ -60,3 +60,10 @@ class TravelError(UsageError):
 
 class LimitError(UsageError):
     """Input is past one of the limits in `anabranch.model.limits`."""
+
+
+def reused_id_error(id: str) -> UsageError:
+    return UsageError(
+        f"the id {id!r} was already submitted with other arguments. "
+        "An id names one piece of work: give this one another."
+    )

@@ -41,18 +41,21 @@ class Host(Protocol):
 
     def start(
         self,
-        service: Callable[[Callable[[], None]], Service],
+        service: Callable[[], Service],
         worker: WorkerFactory,
         on_lost: Callable[[str], None],
     ) -> Endpoint:
         """Start or find the coordinator and start the general workers, waiting for none of them.
 
-        `service` is given a function that ends its process, to be built anew. `on_lost` is told
-        the name of each worker that dies; the host replaces it.
+        `service` is called anew each time the coordinator restarts. `on_lost` is told the name of
+        each worker that dies; the host replaces it.
         """
 
     def general_workers(self) -> int:
         """How many general workers the host means to keep now."""
+
+    def lost_for_good(self) -> str | None:
+        """The reason, if general workers cannot be started at all."""
 
     def staff(self, pool: str, resources: Mapping[str, float], count: int) -> str | None:
         """Keep `count` workers that each hold `resources`, or as many as fit.

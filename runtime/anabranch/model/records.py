@@ -1,6 +1,6 @@
 """What the log stores. Changing a struct here changes the log's format.
 
-Values appear in their stored form (see `anabranch.model.large`), with `None` for an absent key.
+Values appear in their stored form (see `anabranch.model.values.large`), with `None` for an absent key.
 Times are seconds since 1970.
 """
 
@@ -45,6 +45,11 @@ def phantom_names(flags: int) -> frozenset[str]:
 def add_cost(total: Cost, cost: Cost) -> None:
     for unit, amount in cost.items():
         total[unit] = total.get(unit, 0) + amount
+
+
+def within_scope(id: str, ancestor: str) -> bool:
+    """Whether `id` names this branch or one of its descendants."""
+    return id == ancestor or id.startswith(ancestor + "/")
 
 
 class Stamp(Packed):
@@ -187,6 +192,7 @@ class RuleTerms(Packed):
     at_least: bytes | None = None
     at_most: bytes | None = None
     on_conflict: Literal["reject", "overwrite", "merge"] = "reject"
+    has_same: bool = False
 
 
 class RuleBook(Packed):

@@ -1,0 +1,53 @@
+"""Two more ordinary branch functions: merging a branch that was in its caller's hands, and `revert`."""
+
+from __future__ import annotations
+
+import msgspec
+
+from anabranch.branch.attempt import Unmerged
+from anabranch.branch.branch import Branch
+from anabranch.client.remote import RemoteView, revisions
+from anabranch.model import requests
+from anabranch.model.proposal import Ending, Proposal
+from anabranch.model.records import Change, Mismatch, Record, StepUse
+from anabranch.model.values import large, operations
+
+_Held = tuple[Proposal, list[StepUse], str | None]
+
+
+def adopt(b: Branch, packed: bytes) -> None:
+    """Runs on the held branch's own snapshot, so that it is judged like any other."""
+    attempt = b._attempt
+    proposal, attempt.uses, attempt.broken = msgspec.msgpack.decode(packed, type=_Held)
+    if isinstance(attempt.view, RemoteView):
+        attempt.view.known.update(proposal.reads | proposal.bases)
+    attempt.absorb(proposal, None)
+
+
+def revert(b: Branch, revision: int) -> None:
+    attempt = b._attempt
+    conflicts = []
+    for change in _revisions(b, revision - 1, revision, None)[0].changes:
+        key, now = change.key, attempt.read(change.key)
+        if change.before == change.after:
+            continue
+        if now == change.after:
+            attempt.write(key, change.before)
+        elif change.added and _only_added_to(b, change):
+            before = 0 if change.before is None else large.load(change.before, attempt)
+            assert change.after is not None
+            attempt.defer_value(key, operations.ADD, before - large.load(change.after, attempt))
+        else:
+            conflicts.append(Mismatch("write", key, change.after, now))
+    if conflicts:
+        raise Unmerged(Ending("conflict", causes=conflicts))
+
+
+def _only_added_to(b: Branch, change: Change) -> bool:
+    later = _revisions(b, change.stamp.revision, b.revision, change.key)
+    changes = (it for record in later for it in record.changes if it.key == change.key)
+    return all(it.added or it.before == it.after for it in changes)
+
+
+def _revisions(b: Branch, after: int, until: int, key: str | None) -> list[Record]:
+    return list(revisions(b._attempt.scope.site.link, requests.Revisions(after, until, key)))

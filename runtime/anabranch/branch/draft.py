@@ -1,0 +1,177 @@
+"""What one attempt has observed and written so far.
+
+Invariant: anything that the attempt learns of its view is recorded as an observation, and nothing
+that it learns from its own writes is.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from anabranch.model.errors import LimitError
+from anabranch.model.limits import PROPOSAL_BYTES_MAX
+from anabranch.model.proposal import Bound, Check, Exists, Keys, Operation
+from anabranch.model.records import Stored
+from anabranch.model.values import codec, large, operations
+from anabranch.state.rebase import bound_answer
+from anabranch.state.views import Overlay, View, overlaid_keys
+
+
+class Draft:
+    turnstile: Callable[[str], None] | None = None  # Called before user code first reads a key.
+    broken: str | None = None  # Why a deferred operation cannot apply to this very snapshot.
+    _size = 0
+
+    def __init__(self, view: View, blobs: large.Blobs) -> None:
+        self.view, self._blobs = view, blobs
+        self.reads: dict[str, Stored] = {}
+        self.checks: dict[object, Check] = {}
+        self.changes: dict[str, Stored] = {}  # With the result of `operations` on this view.
+        self.operations: dict[str, list[Operation]] = {}
+        self.staged: dict[bytes, bytes] = {}
+        # Mutable values in the user's hands, each with its encoding when last seen.
+        self._objects: dict[str, tuple[Any, bytes]] = {}
+
+    # A draft is the `Blobs` of its own large values.
+
+    def get(self, digest: bytes) -> bytes:
+        return self.staged.get(digest) or self._blobs.get(digest)
+
+    def put(self, digest: bytes, blob: bytes) -> None:
+        self.staged.setdefault(digest, blob)
+
+    # In users' values.
+
+    def value(self, key: str, default: Any) -> Any:
+        if key in self._objects:
+            return self._objects[key][0]
+        if self.turnstile is not None and key not in self.reads and key not in self.changes:
+            self.turnstile(key)
+        stored = self.read(key)
+        if stored is None:
+            return default
+        raw = large.unstow(stored, self)
+        value = codec.decode(raw)
+        if type(value) not in codec.IMMUTABLE:
+            self._objects[key] = value, codec.baseline(value, raw)
+        return value
+
+    def set_value(self, key: str, value: Any) -> None:
+        raw = codec.encode(value, f"the value of {key!r}")
+        held = self._objects.get(key)
+        if held is not None and held[1] == raw:
+            self.write(key, self.read(key))  # Its bytes may differ from `raw`, if it is pickled.
+        else:
+            self._store(key, raw)
+        if type(value) not in codec.IMMUTABLE:
+            self._objects[key] = value, raw
+
+    def defer_value(self, key: str, kind: int, operand: Any) -> None:
+        encode = codec.encode_item if kind == operations.APPEND else codec.encode
+        raw = encode(operand, f"the value for {key!r}")
+        held = self._objects[key][0] if key in self._objects else None
+        if kind == operations.APPEND and type(held) is list:
+            held.append(codec.decode(raw))
+        elif kind == operations.PATCH and type(held) is dict:
+            held.update(codec.decode(raw))
+        else:
+            self.defer(key, kind, raw)
+
+    def sync(self) -> None:
+        """Turn changes made in place into writes."""
+        for key in list(self._objects):
+            self._sync(key)
+
+    def _sync(self, key: str) -> None:
+        value, last = self._objects[key]
+        raw = codec.encode(value, f"the value of {key!r}")
+        if raw != last:
+            self._store(key, raw)
+            self._objects[key] = value, raw
+
+    def _store(self, key: str, raw: bytes) -> None:
+        self.grow(len(raw) + len(key))
+        self.write(key, large.stow(raw, self))
+
+    # In stored values.
+
+    def read(self, key: str) -> Stored:
+        if key not in self.changes:
+            stored = self.reads[key] = self.view.get(key)
+            return stored
+        if key in self.operations:
+            self.reads[key] = self.view.get(key)
+        return self.changes[key]
+
+    def exists(self, key: str) -> bool:
+        if key in self.changes:
+            return self.changes[key] is not None
+        answer = self.view.get(key) is not None
+        self.checks["exists", key] = Exists(key, answer)
+        return answer
+
+    def keys(self, prefix: str) -> list[str]:
+        check = self.checks.get(("keys", prefix))
+        if not isinstance(check, Keys):
+            own = {key for key in self.changes if key.startswith(prefix)}
+            check = self.checks["keys", prefix] = Keys(prefix, self.view.keys(prefix), own)
+        return overlaid_keys(check.answer, self.changes, prefix)
+
+    def bound(
+        self, key: str, limit: bytes, at_least: bool, later: Sequence[Operation] = ()
+    ) -> bool | None:
+        if key in self._objects:
+            self._sync(key)
+        check = Bound(key, limit, at_least, None, [*self.operations.get(key, ()), *later])
+        if key in self.changes and key not in self.operations:
+            return bound_answer(check, self.changes[key], self)
+        check.seen = self.view.get(key)
+        check.answer = bound_answer(check, check.seen, self)
+        self.checks[key, limit, at_least, *check.earlier] = check
+        return check.answer
+
+    def write(self, key: str, stored: Stored) -> None:
+        self.changes[key] = stored
+        if self.operations:
+            self.operations.pop(key, None)
+        if self._objects:
+            self._objects.pop(key, None)
+
+    def defer(self, key: str, kind: int, operand: bytes) -> None:
+        self.grow(len(operand) + len(key))
+        if key in self._objects:
+            self._sync(key)
+            del self._objects[key]
+        is_set = key in self.changes and key not in self.operations
+        before = self.changes[key] if key in self.changes else self.view.get(key)
+        try:
+            self.changes[key] = operations.apply(kind, before, operand, self)
+        except operations.Inapplicable as error:
+            self.read(key)
+            self.broken = self.broken or f"{key!r}: {error}"
+            return
+        if not is_set:
+            self.operations.setdefault(key, []).append((kind, operand))
+
+    def preview(self, *, frozen: bool = True) -> View:
+        """The view with this draft's writes on it. Reading it records nothing."""
+        self.sync()
+        if not self.changes:
+            return self.view
+        return Overlay(self.view, self.changes.copy() if frozen else self.changes)
+
+    def grow(self, size: int) -> None:
+        self._size += size
+        if self._size <= PROPOSAL_BYTES_MAX:
+            return
+        # Overwritten values were counted too, so count again before refusing.
+        self.staged = large.reachable(self.changes.values(), self.staged.get)
+        parts = (*self.changes, *self.changes.values(), *self.staged.values())
+        self._size = size + sum(len(part) for part in parts if part)
+        if self._size > PROPOSAL_BYTES_MAX:
+            self._size -= size
+            raise LimitError(
+                f"this branch writes more than the limit of {PROPOSAL_BYTES_MAX >> 20} MiB. "
+                "Spread the work over several branches."
+            )

@@ -1,0 +1,40 @@
+"""The finished steps of one top-level branch and its children, as one process knows them."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable
+
+from anabranch.client.waiting import Latch
+from anabranch.model.records import Cost, StepRecord, add_cost, within_scope
+
+
+class Memory:
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.steps: dict[bytes, StepRecord] = {}
+        self.flying: dict[bytes, Latch] = {}  # Calls under way, which a replay joins.
+        self.order = 0
+        self._by_name: dict[tuple[str, str], list[StepRecord]] = {}
+
+    def learn(self, steps: Iterable[StepRecord]) -> None:
+        for step in steps:
+            self.steps[step.key] = step
+            self.order = max(self.order, step.order)
+            self._by_name.setdefault((step.scope, step.name), []).append(step)
+
+    def recall(self, key: bytes) -> StepRecord | None:
+        step = self.steps.get(key)
+        usable = step and step.result is not None and all(k in self.steps for k in step.inner)
+        return step if usable else None
+
+    def superseded(self, scope: str, name: str, used: Container[bytes]) -> StepRecord | None:
+        """An earlier attempt's call of this step, which this attempt has not reused."""
+        calls = reversed(self._by_name.get((scope, name), [])[-64:])
+        return next((step for step in calls if step.key not in used and step.inputs), None)
+
+    def spent(self, scope: str) -> Cost:
+        total: Cost = {}
+        for step in list(self.steps.values()):
+            if within_scope(step.scope, scope):
+                add_cost(total, step.cost)
+        return total

@@ -1,0 +1,107 @@
+"""The calls that start branches, written once for both kinds of parent: a runtime and a branch."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine, Iterable
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVar, Unpack, overload
+
+from anabranch.branch import groups
+from anabranch.client.handle import Handle
+from anabranch.model.errors import UsageError
+from anabranch.model.task import Call, Task, TaskOptions, digest_of, freeze_call, pack_calls
+from anabranch.model.validation import check_settings
+
+if TYPE_CHECKING:
+    from anabranch.branch.branch import Branch
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+AsyncFunction: TypeAlias = "Callable[Concatenate[Branch, P], Coroutine[Any, Any, T]]"
+Function: TypeAlias = "Callable[Concatenate[Branch, P], T]"
+Member: TypeAlias = "Task[T] | Callable[[Branch], Coroutine[Any, Any, T] | T]"
+
+
+@overload
+def task(fn: AsyncFunction[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
+@overload
+def task(fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Task[T]: ...
+def task(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Task[Any]:
+    """A function and its arguments, to be given options or put in a group."""
+    if not callable(fn):
+        raise UsageError(f"a task needs a function of the branch, not {fn!r:.80}")
+    return Task(fn, args, kwargs)
+
+
+def as_task(member: Task[Any] | Callable[..., Any]) -> Task[Any]:
+    return member if isinstance(member, Task) else task(member)
+
+
+class Parent(ABC):
+    __slots__ = ()
+
+    @abstractmethod
+    def _start(self, call: Call, after: Handle[Any] | None) -> Handle[Any]: ...
+
+    @overload
+    def submit(self, fn: Task[T], /) -> Handle[T]: ...
+    @overload
+    def submit(
+        self, fn: AsyncFunction[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Handle[T]: ...
+    @overload
+    def submit(self, fn: Function[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Handle[T]: ...
+    def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Handle[Any]:
+        """Run `fn(b, *args, **kwargs)`, or a task, on a worker, and merge it into this parent."""
+        if not isinstance(fn, Task):
+            return self._start(freeze_call(fn, args, kwargs), None)
+        if args or kwargs:
+            raise UsageError("a task has its arguments already. Give them to ab.task(fn, ...).")
+        return self._start(fn.freeze(), fn.settings.get("after"))
+
+    def best_of(
+        self,
+        tasks: Iterable[Member[T]],
+        *,
+        score: Callable[[T], Any] | None = None,
+        critic: Callable[[list[groups.Candidate[T]]], Any] | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Handle[T]:
+        """Run all from one snapshot, and merge the highest `score(value)` or the critic's choice."""
+        check_settings("best_of", {"score": score, "critic": critic})
+        if score is not None and critic is not None:
+            raise UsageError("best_of takes a score or a critic, not both")
+        replays = options.get("on_stale") != "report"
+        return self._group(groups.best_of, tasks, (score, critic, replays), options)
+
+    def race(self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]) -> Handle[T]:
+        """Merge the first that can merge, and cancel the rest."""
+        return self._group(groups.race, tasks, (options.get("on_stale") != "report",), options)
+
+    def gather(self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]) -> Handle[list[T]]:
+        """Run all side by side, and merge them in one revision as if run in order, or not at all."""
+        return self._group(groups.gather, tasks, (), options)
+
+    def _group(
+        self,
+        fn: Callable[..., Any],
+        tasks: Iterable[Member[Any]],
+        extras: tuple[Any, ...],
+        options: TaskOptions,
+    ) -> Handle[Any]:
+        if not isinstance(tasks, Iterable):
+            raise UsageError(f"{fn.__name__} takes a list of tasks, not {tasks!r:.80}")
+        members = [as_task(member) for member in tasks]
+        if not members:
+            raise UsageError(f"{fn.__name__} needs at least one task")
+        if any(member.settings.get(name) for member in members for name in ("after", "id")):
+            raise UsageError(f"a group merges as one, so give after and id to {fn.__name__} itself")
+        calls = [member.freeze() for member in members]
+        if options.get("id") is None:
+            identity = blake2b(b"".join(call.digest() for call in calls), digest_size=16).digest()
+        else:
+            identity = digest_of([[member.args, member.kwargs] for member in members])
+        group: Task[Any] = Task(fn, (pack_calls(calls), *extras), identity=identity)
+        return self.submit(group.options(**options) if options else group)

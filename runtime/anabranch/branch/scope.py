@@ -1,0 +1,70 @@
+"""What lasts from one attempt of a branch to the next, and what an attempt needs from its host."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from anabranch.client.waiting import Latch, Mode
+from anabranch.model import requests
+from anabranch.model.records import Cost, Mismatch, Stored
+from anabranch.state.views import View
+
+if TYPE_CHECKING:
+    from anabranch.branch.attempt import Attempt
+    from anabranch.branch.memory import Memory
+    from anabranch.branch.site import Site
+
+
+class Scope:
+    """As it stands, this serves a branch in its caller's hands. A worker's runs extend it."""
+
+    depth = 0
+    runs = 0  # How often its root's id has ended unmerged.
+    durable = False  # Its root has a given id, so its steps go to disk.
+    budgets: dict[str, Cost] = {}  # Its own and its ancestors', by id. Replaced, never changed.
+
+    def __init__(self, site: Site, id: str, root: str) -> None:
+        self.site, self.id, self.root = site, id, root
+        self.bases: dict[str, Stored] = {}
+
+    @cached_property
+    def memory(self) -> Memory:
+        return self.site.memory_of(self.root, self.runs)
+
+    def newest(self, attempt: Attempt, *, confirmed: bool) -> View:
+        """The state that the attempt would merge into now; if `confirmed`, by asking."""
+        return attempt.view
+
+    def name_rivals(self, causes: list[Mismatch]) -> list[Mismatch]:
+        """Fill in who changed each key, which only the coordinator knows."""
+        return causes and self.site.link.ask(requests.NameRivals(causes), list[Mismatch])
+
+    def before_paying(self, attempt: Attempt, name: str, key: bytes) -> None:
+        """A step is about to run. This may interrupt the attempt."""
+
+    def drafted(self, attempt: Attempt) -> None:
+        """The function has returned, and its output keeps the rules."""
+
+    def lend_slot(self) -> None:
+        """Let others run, though this branch does not wait."""
+
+    async def wait(self, latch: Latch, mode: Mode, timeout: float | None) -> bool:
+        """Wait for a child, taking no place meanwhile."""
+        return await mode.wait(latch, timeout)
+
+
+class HeldScope(Scope):
+    """A branch in the hands of another, which lends it all but its identity."""
+
+    def __init__(self, holder: Scope, id: str) -> None:
+        super().__init__(holder.site, id, holder.root)
+        self._holder = holder
+        self.depth, self.runs = holder.depth + 1, holder.runs
+        self.durable, self.budgets = holder.durable, holder.budgets
+
+    def lend_slot(self) -> None:
+        self._holder.lend_slot()
+
+    async def wait(self, latch: Latch, mode: Mode, timeout: float | None) -> bool:
+        return await self._holder.wait(latch, mode, timeout)

@@ -1,0 +1,281 @@
+"""A top-level branch's life at the coordinator: admitted, proposed, ended.
+
+Invariant: each branch gets one verdict. The coordinator only accepts or refuses a proposal; what a
+refusal leads to is the worker's choice, since that may take user code.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Iterator
+
+from anabranch.coordinator import children, gates
+from anabranch.coordinator.accounts import Accounts
+from anabranch.coordinator.dispatch import enqueue, recall
+from anabranch.coordinator.leases import Leases
+from anabranch.coordinator.ledger import Ledger
+from anabranch.coordinator.outbox import Outbox
+from anabranch.coordinator.roster import Job, Task, Worker
+from anabranch.model.errors import reused_id_error
+from anabranch.model.failure import capture
+from anabranch.model.messages import Propose, Refused, Retried, Submit
+from anabranch.model.proposal import Ending, Proposal
+from anabranch.model.records import (
+    MERGED,
+    AttemptRecord,
+    Change,
+    Claim,
+    Failure,
+    Record,
+    Status,
+    StoredStep,
+    Verdict,
+)
+from anabranch.model.shipping.code import Code
+
+# An attempt that was judged, for its span: the branch, the attempt, and the verdict if it was final.
+Judged = tuple[str, AttemptRecord, Verdict | None]
+
+
+class Branches:
+    def __init__(
+        self, ledger: Ledger, accounts: Accounts, outbox: Outbox, ages: Iterator[int]
+    ) -> None:
+        self._ledger, self._accounts, self._outbox, self._ages = ledger, accounts, outbox, ages
+        self.leases = Leases()
+        self.live: dict[str, Task] = {}
+        self.judged: list[Judged] | None = None  # Kept only while someone traces.
+        self.now = 0.0
+        self._deadlines: list[tuple[float, int, str]] = []
+        self._claims: dict[str, Claim] = {}
+        self._steps: dict[str, list[StoredStep]] = {}
+
+    def look_up(self, ids: Collection[str]) -> None:
+        """Read what the log knows of the branches that are about to be admitted."""
+        archive = self._ledger.archive
+        self._claims, self._steps = (archive.claims(ids), archive.steps(ids)) if ids else ({}, {})
+
+    def hold(self, job: Job, id: str) -> Task:
+        task = Task(id, job, next(self._ages), self._ledger.head.revision)
+        self.live[id] = job.tasks[id] = task
+        if self._steps and (stored := self._steps.pop(id, None)):
+            task.steps = {each.step.key: each.step for each in stored}
+        return task
+
+    def admit(self, job: Job, submit: Submit, code: Code) -> None:
+        task, options = self.live.get(submit.id), submit.options
+        claim = None
+        if options is not None and options.id is not None:
+            claim = task.claim if task else self._claims.get(submit.id)
+            if self._answer_from_claim(job, submit, claim, live=task is not None):
+                return
+        if task is None:
+            task = self.hold(job, submit.id)
+        elif task.message is not None:
+            if task.job is not job:
+                task.joiners = {**(task.joiners or {}), job: (submit, code)}
+            return
+        task.message, task.code = submit, code
+        if options is not None:
+            task.options = options
+            if options.id is not None:
+                task.claim = Claim(options.arguments, claim.runs if claim else 0)
+                task.written_off = frozenset(task.steps or () if claim else ())
+        if submit.base is not None:
+            task.oldest = submit.base[0]
+        if submit.lane is not None:
+            gates.join_lane(task, submit.lane)
+        elif submit.follows is not None:
+            before, submit.follows = submit.follows, None
+            if submit.doomed or (before in job.fallen and before not in self.live):
+                self.abort(task, "cancelled", _fell(before))
+                return
+            if before in self.live:
+                gates.follow(task, self.live[before])
+        if not task.awaits_draft:
+            enqueue(task)
+
+    def _answer_from_claim(self, job: Job, submit: Submit, claim: Claim | None, live: bool) -> bool:
+        assert submit.options is not None
+        if claim is None or not (live or claim.verdict):
+            return False
+        if claim.arguments != submit.options.arguments:
+            failure = capture(reused_id_error(submit.id))
+            self._tell(job, Verdict(submit.id, "failed", None, attempts=0, failure=failure))
+            return True
+        if claim.verdict is not None:
+            self._tell(job, claim.verdict)
+        return claim.verdict is not None
+
+    def started(self, task: Task) -> None:
+        if task.options.timeout is not None and not task.timed:
+            task.timed = True
+            heapq.heappush(self._deadlines, (self.now + task.options.timeout, task.age, task.id))
+
+    def retried(self, task: Task, message: Retried) -> None:
+        attempt = message.attempt
+        attempt.causes = self._ledger.name_rivals(attempt.causes)
+        task.attempts += (attempt,)
+        task.bases = message.bases
+        self._accounts.count_attempt(attempt)
+        if self.judged is not None:
+            self.judged.append((task.id, attempt, None))
+
+    def propose(self, worker: Worker, message: Propose) -> None:
+        task = worker.tasks.get(message.ticket)
+        if task is None:
+            return  # It has ended or moved, so late news changes nothing.
+        proposal, attempt, ledger, leases = (
+            message.proposal,
+            message.attempt,
+            self._ledger,
+            self.leases,
+        )
+        ending = proposal.ending
+        if task.follows is not None:
+            if not leases.holds_behind(task, worker, message):
+                worker.outbox.append(Refused(task.ticket, []))
+            return
+        if proposal.stands_alone(task.claim is not None):
+            if ending is not None:
+                self._fail(task, ending, attempt)
+            else:
+                self._merge(task, proposal, attempt, proposal.base, 0, [])
+            return
+        if leases.granted and leases.holds_back(task, worker, message):
+            return
+        causes, values = ledger.check(task, proposal)
+        if causes:
+            if not (proposal.guessed and leases.holds_behind(task, worker, message)):
+                worker.outbox.append(Refused(task.ticket, causes))
+        elif ending is not None:
+            self._fail(task, ending, attempt)
+        elif values:
+            phantoms = ledger.phantoms(task, proposal)
+            changes = ledger.apply(task, proposal, values, attempt.span)
+            self._merge(task, proposal, attempt, ledger.head.revision, phantoms, changes)
+        else:
+            only_read = not (proposal.effects or proposal.contract or task.claim)
+            phantoms = 0 if only_read else ledger.phantoms(task, proposal)
+            revision = ledger.head.revision if proposal.guessed else proposal.base
+            self._merge(task, proposal, attempt, revision, phantoms, [])
+
+    def _merge(
+        self,
+        task: Task,
+        proposal: Proposal,
+        attempt: AttemptRecord,
+        revision: int,
+        phantoms: int,
+        changes: list[Change],
+    ) -> None:
+        status: Status = "rebased" if phantoms else "committed"
+        verdict = Verdict(task.id, status, revision, proposal.value, phantoms)
+        self._end(task, verdict, attempt, changes, proposal.steps)
+        if proposal.effects:
+            assert isinstance(task.message, Submit)
+            self._outbox.add_effects(task, proposal.effects, task.message.span)
+
+    def _fail(self, task: Task, ending: Ending, attempt: AttemptRecord) -> None:
+        attempt.causes = self._ledger.name_rivals(attempt.causes + ending.causes)
+        verdict = Verdict(task.id, ending.status, None, failure=ending.failure)
+        self._fell_with(self._end(task, verdict, attempt, [], []), task)
+
+    def abort(self, task: Task, status: Status, failure: Failure) -> None:
+        """End a branch without waiting for its worker."""
+        self._fell_with(self._cut_short(task, status, failure), task)
+
+    def _fell_with(self, followers: list[Task], first: Task) -> None:
+        failure = _fell(first.id)
+        while followers:
+            followers += self._cut_short(followers.pop(), "cancelled", failure)
+
+    def _cut_short(self, task: Task, status: Status, failure: Failure) -> list[Task]:
+        attempt = None
+        if task.worker is not None:
+            task.worker.must_hear = True
+            attempt = AttemptRecord(task.oldest, self.now, self.now)
+        return self._end(task, Verdict(task.id, status, None, failure=failure), attempt, [], [])
+
+    def _end(
+        self,
+        task: Task,
+        verdict: Verdict,
+        attempt: AttemptRecord | None,
+        changes: list[Change],
+        used_steps: list[bytes],
+    ) -> list[Task]:
+        """Record the verdict, and give the successors that must now be cancelled."""
+        attempts = [*task.attempts]
+        if attempt is not None:
+            attempts.append(attempt)
+            if attempt.steps or attempt.causes or attempt.identical:
+                self._accounts.count_attempt(attempt)
+            if self.judged is not None:
+                self.judged.append((task.id, attempt, verdict))
+        if task.attempts or attempt is None or attempt.causes:
+            verdict.attempts = len(attempts)
+            verdict.causes = [cause for each in attempts for cause in each.causes]
+        name = task.options.name or (task.code.name if task.code else "branch")
+        record = Record(verdict, name, self.now, attempts, changes, task.options.tag)
+        batch, merged = self._ledger.batch, verdict.status in MERGED
+        batch.records.append(record)
+        self._accounts.count_end(record)
+        if task.steps:
+            self._accounts.settle_steps(task, record, used_steps)
+        if claim := task.claim:
+            ended = Claim(claim.arguments, claim.runs + (not merged), verdict if merged else None)
+            batch.claims[task.id] = ended
+        self._tell(task.job, verdict)
+        for job in task.joiners or ():
+            self._tell(job, verdict)
+        return self.forget(task, merged)
+
+    def forget(self, task: Task, merged: bool = False) -> list[Task]:
+        del self.live[task.id], task.job.tasks[task.id]
+        task.ended = True
+        recall(task)
+        if self.leases.by_task:
+            self.leases.release(task)
+        if task.children:
+            children.drop_all(task.children)
+        return gates.leave(task, merged) if task.follows or task.followers or task.lane else []
+
+    def hand_over(self, task: Task) -> None:
+        """Its job is gone. Another job that submitted the same id takes it up with its own code."""
+        followers = self.forget(task)
+        heirs = task.joiners or {}
+        self._claims = {task.id: task.claim} if task.claim else {}
+        self._steps = {task.id: [StoredStep(step, None) for step in (task.steps or {}).values()]}
+        for job, (submit, code) in heirs.items():
+            self.admit(job, submit, code)
+        for follower in followers:
+            if follower.job is not task.job and heirs:
+                gates.follow(follower, self.live[task.id])
+                follower.awaits_draft = follower.awaits_draft and follower.worker is None
+
+    def _tell(self, job: Job, verdict: Verdict) -> None:
+        job.verdicts.append(verdict)
+        if verdict.status not in MERGED:
+            job.fallen[verdict.id] = self._ledger.head.batch + 1
+
+    def tick(self) -> None:
+        self.leases.expire(self.now)
+        while self._deadlines and self._deadlines[0][0] <= self.now:
+            _, age, id = heapq.heappop(self._deadlines)
+            task = self.live.get(id)
+            if task is not None and task.age == age:
+                late = TimeoutError(f"branch {id!r} did not end within {task.options.timeout} s")
+                self.abort(task, "failed", capture(late))
+        if len(self._deadlines) > 2 * len(self.live) + 1000:
+            self._deadlines = sorted(each for each in self._deadlines if each[2] in self.live)
+
+    def pass_leases_on(self) -> None:
+        while (held := self.leases.take_held()) is not None:
+            for worker, message in held:
+                self.propose(worker, message)
+            self.leases.grant(self.now)
+
+
+def _fell(before: str) -> Failure:
+    return Failure("CancelledError", f"it was to merge after {before!r}, which did not merge.")

@@ -1,0 +1,59 @@
+"""Merge gates: `after`, and the order of an ordered map. A gate is open when `follows` is None."""
+
+from anabranch.coordinator.dispatch import enqueue, inherited
+from anabranch.coordinator.roster import Task
+from anabranch.model.messages import Guess, Opened, Redrafted
+
+
+def join_lane(task: Task, lane: str) -> None:
+    task.lane = lane
+    _link(task.job.lanes.get(lane), task)
+    task.job.lanes[lane] = task
+
+
+def follow(task: Task, before: Task) -> None:
+    task.ancestry = before.id, before.ancestry
+    task.awaits_draft = before.draft is None
+    _link(before, task)
+
+
+def drafted(task: Task, guess: Guess) -> None:
+    task.draft = guess
+    for follower in task.followers:
+        if follower.awaits_draft:
+            _release(follower)
+        elif follower.worker is not None and follower.ancestry:
+            follower.worker.outbox.append(Redrafted(follower.ticket, inherited(follower)))
+
+
+def leave(task: Task, merged: bool) -> list[Task]:
+    """Open the gates behind a task that has ended. Give those that must fall with it."""
+    before, followers = task.follows, task.followers
+    task.follows, task.followers = None, ()
+    if before is not None:
+        before.followers = tuple(other for other in before.followers if other is not task)
+    if task.lane is not None and task.job.lanes[task.lane] is task:
+        if before is None:
+            del task.job.lanes[task.lane]
+        else:
+            task.job.lanes[task.lane] = before
+    if task.lane is None and not merged:
+        return list(followers)
+    for follower in followers:
+        _link(before, follower)
+        if follower.awaits_draft:
+            _release(follower)
+        elif before is None and follower.worker is not None:
+            follower.worker.outbox.append(Opened(follower.ticket))
+    return []
+
+
+def _link(before: Task | None, task: Task) -> None:
+    task.follows = before
+    if before is not None:
+        before.followers += (task,)
+
+
+def _release(task: Task) -> None:
+    task.awaits_draft = False
+    enqueue(task, first=True)

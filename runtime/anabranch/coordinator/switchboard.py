@@ -1,0 +1,95 @@
+"""Turns calls, which Ray may lose, repeat and reorder, into ordered connections to the machine.
+
+Like the machine it has no thread and no clock. It is where a batch is committed before its mail.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from anabranch.coordinator.machine import Machine
+from anabranch.model.errors import OutcomeUnknownError
+from anabranch.model.messages import Downward, Join
+from anabranch.model.records import Batch
+from anabranch.model.requests import Frame, Reorderer, Reply
+
+
+class Connection:
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.frames: Reorderer[Frame] = Reorderer()
+        self.mail: list[Downward] = []
+        self.closed = False
+        self.wake: Callable[[], None] = lambda: None
+        self._replies = 0
+
+    def keeps_waiting(self, frame: Frame) -> bool:
+        """A call waits for mail, until the peer's next call takes its place."""
+        newest = 0 < frame.number >= self.frames.expected - 1
+        return newest and not (self.mail or self.closed)
+
+    def reply(self) -> Reply:
+        reply, self.mail = Reply(self._replies, self.mail), []
+        self._replies += 1
+        return reply
+
+
+class Switchboard:
+    def __init__(self, machine: Machine, commit: Callable[[Batch], None]) -> None:
+        self.machine = machine
+        self._commit = commit
+        self._connections: dict[str, Connection] = {}
+        self._newest: dict[str, int] = {}  # Outlives a connection, so that it is never reopened.
+
+    def accept(self, frame: Frame, now: float) -> Connection | None:
+        """Feed the machine. None means that the peer must start a new connection."""
+        if frame.number == 0 and frame.connection > self._newest.get(frame.peer, -1):
+            self._open(frame, now)
+        connection = self._connections.get(frame.peer)
+        if connection is None or connection.number != frame.connection:
+            return None
+        for ready in connection.frames.accept(frame.number, frame):
+            if ready.number and ready.peer not in self.machine.peers:
+                return None
+            if ready.peer in self.machine.jobs and self.machine.ledger.dirty:
+                self.flush(now)
+            if not connection.closed:
+                self.machine.receive(ready.peer, ready.heard, ready.messages, now)
+        connection.wake()
+        return connection
+
+    def _open(self, frame: Frame, now: float) -> None:
+        greeting, attendance = frame.messages[0], self.machine.attendance
+        if isinstance(greeting, Join) and not attendance.can_resume(greeting):
+            raise OutcomeUnknownError(
+                "this job was out of touch for so long that the log was compacted past its "
+                "unfinished branches. They may have merged: give branches an id to rerun safely."
+            )
+        self.flush(now)
+        if attendance.admits(frame.peer, greeting):
+            self._close(frame.peer)
+            self._connections[frame.peer] = Connection(frame.connection)
+            self._newest[frame.peer] = frame.connection
+
+    def flush(self, now: float) -> None:
+        batch, mail = self.machine.flush(now)
+        if batch is not None:
+            self._commit(batch)
+        for peer, messages in mail.items():
+            if connection := self._connections.get(peer):
+                connection.mail += messages
+                connection.wake()
+        if len(self._connections) > len(self.machine.peers):
+            for peer, connection in list(self._connections.items()):
+                opened = connection.frames.expected > 0
+                if opened and peer not in self.machine.peers and not connection.mail:
+                    self._close(peer)
+
+    def close(self) -> None:
+        for peer in list(self._connections):
+            self._close(peer)
+
+    def _close(self, peer: str) -> None:
+        if connection := self._connections.pop(peer, None):
+            connection.closed = True
+            connection.wake()

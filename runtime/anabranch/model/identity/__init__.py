@@ -1,0 +1,1 @@
+"""Digests that say whether two calls of a step have the same inputs."""

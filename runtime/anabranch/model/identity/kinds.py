@@ -1,0 +1,88 @@
+"""Whose code something is, and which classes hold plain data."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import lru_cache
+from types import FunctionType
+from typing import Any, Final, NamedTuple
+
+from anabranch.model.identity.bytecode import facts_of, hash_of
+from anabranch.model.shipping.origins import functions_in, is_generated, is_special
+
+_STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
+
+# By name, so that none of their modules has to be imported.
+_PLAIN: Final = {
+    "builtins": "int float complex str bytes bytearray tuple list dict set frozenset range slice "
+    "ellipsis mappingproxy method builtin_function_or_method method_descriptor",
+    "argparse": "Namespace",
+    "array": "array",
+    "collections": "deque ChainMap UserDict UserList UserString",
+    "datetime": "date time timedelta tzinfo",
+    "decimal": "Decimal",
+    "enum": "Enum",
+    "fractions": "Fraction",
+    "functools": "partial",
+    "msgspec": "Struct",
+    "numpy": "ndarray generic dtype ufunc",
+    "operator": "itemgetter attrgetter methodcaller",
+    "pandas": "DataFrame Series",
+    "pathlib": "PurePath",
+    "pydantic": "BaseModel",
+    "re": "Pattern",
+    "string": "Template",
+    "types": "SimpleNamespace GenericAlias UnionType",
+    "typing": "_Final TypeVar NewType",
+    "uuid": "UUID",
+}
+
+
+class Kind(NamedTuple):
+    is_plain: bool
+    methods: bytes  # A digest of the code in the class's own body.
+    special: frozenset[str]  # Its methods that Python calls without their being named.
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+@lru_cache(maxsize=4096)
+def is_library(module: str | None, file: str | None = None) -> bool:
+    package = package_of(module)
+    if package in ("__main__", "anabranch"):
+        return package == "anabranch"
+    file = file or getattr(sys.modules.get(package), "__file__", None)
+    file = file or getattr(sys.modules.get(str(module)), "__file__", None)
+    if file is None:
+        return package in sys.stdlib_module_names
+    return file.startswith(_STANDARD_LIBRARY) or "site-packages" in file or "dist-packages" in file
+
+
+@lru_cache(maxsize=1024)
+def kind_of(cls: type) -> Kind:
+    is_plain = any(
+        base.__name__ in _PLAIN.get(package_of(base.__module__), "").split()
+        or not vars(base).keys().isdisjoint(("__dataclass_fields__", "__attrs_attrs__"))
+        for base in cls.__mro__
+    )
+    methods = sorted(
+        (name, facts_of(fn.__code__).digest)
+        for name, member in list(vars(cls).items())
+        for fn in _written_functions(member)
+    )
+    return Kind(is_plain, hash_of(methods), frozenset(n for n, _ in methods if is_special(n)))
+
+
+def _written_functions(member: Any) -> list[FunctionType]:
+    found = []
+    for fn in functions_in(member) or [member]:
+        while type(fn) is FunctionType and "__wrapped__" in vars(fn):
+            fn = vars(fn)["__wrapped__"]
+        if type(fn) is FunctionType and not is_generated(fn):
+            scope = fn.__globals__
+            if not is_library(scope.get("__name__"), scope.get("__file__")):
+                found.append(fn)
+    return found

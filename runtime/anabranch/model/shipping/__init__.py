@@ -1,0 +1,1 @@
+"""How functions, classes and resources get to another process."""

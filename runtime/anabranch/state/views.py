@@ -1,0 +1,110 @@
+"""A view is a revision plus overlays. It maps keys to stored values, and absent keys to `None`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+from rpds import HashTrieMap
+
+from anabranch.model.records import Stored
+from anabranch.state.keys import KeyIndex
+
+
+class View(Protocol):
+    revision: int
+    epoch: int
+
+    @property
+    def get(self) -> Callable[[str], Stored]: ...
+
+    def keys(self, prefix: str) -> list[str]:
+        """Those under the prefix, in order."""
+
+
+class Table:
+    """The newest state, changed in place. Whoever adds or removes a key names it in `toggled`."""
+
+    def __init__(self, values: dict[str, bytes], revision: int = 0, epoch: int = 0) -> None:
+        self.revision, self.epoch = revision, epoch
+        self.values = values
+        self.get: Callable[[str], Stored] = values.get
+        self.toggled: dict[str, bool] = {}
+        self._index = KeyIndex.of(values)
+
+    def keys(self, prefix: str) -> list[str]:
+        self.reindex()
+        return self._index.under(prefix)
+
+    def reindex(self) -> None:
+        if self.toggled:
+            self._index = self._index.updated(self.toggled)
+            self.toggled.clear()
+
+
+class Frozen:
+    """One revision, which never changes. The next shares all that they have in common."""
+
+    __slots__ = ("_index", "_values", "epoch", "get", "revision")
+
+    def __init__(
+        self, values: HashTrieMap[str, Any], index: KeyIndex, revision: int, epoch: int
+    ) -> None:
+        self._values, self._index, self.revision, self.epoch = values, index, revision, epoch
+        self.get: Callable[[str], Stored] = values.get
+
+    @classmethod
+    def of(cls, values: Mapping[str, Stored], revision: int, epoch: int) -> Frozen:
+        return cls(HashTrieMap(values), KeyIndex.of(values), revision, epoch)
+
+    def keys(self, prefix: str) -> list[str]:
+        return self._index.under(prefix)
+
+    def advanced(self, changes: Mapping[str, Stored], revision: int, epoch: int) -> Frozen:
+        values, index = self._values.update(changes), self._index
+        deleted = [key for key, value in changes.items() if value is None]
+        if deleted or len(values) != len(self._values):
+            present = {key: True for key in changes if key not in self._values}
+            for key in deleted:
+                values, present[key] = values.remove(key), False
+            index = index.updated(present)
+        return Frozen(values, index, revision, epoch)
+
+
+_UNTOUCHED: Any = object()
+
+
+class Overlay:
+    """Writes that have not merged, laid over another view."""
+
+    __slots__ = ("below", "changes", "epoch", "revision")
+
+    def __init__(self, below: View, changes: Mapping[str, Stored]) -> None:
+        self.below, self.changes = below, changes
+        self.revision, self.epoch = below.revision, below.epoch
+
+    def get(self, key: str) -> Stored:
+        value = self.changes.get(key, _UNTOUCHED)
+        return self.below.get(key) if value is _UNTOUCHED else value
+
+    def keys(self, prefix: str) -> list[str]:
+        return overlaid_keys(self.below.keys(prefix), self.changes, prefix)
+
+
+def overlaid_keys(keys: list[str], changes: Mapping[str, Stored], prefix: str) -> list[str]:
+    own = {key: value for key, value in changes.items() if key.startswith(prefix)}
+    if not own:
+        return keys
+    kept = [key for key in keys if key not in own]
+    return sorted(kept + [key for key, value in own.items() if value is not None])
+
+
+def unmerged(view: View) -> dict[str, Stored]:
+    """All that a view lays over its revision."""
+    if not isinstance(view, Overlay):
+        return {}
+    return unmerged(view.below) | dict(view.changes.items())
+
+
+def is_unmerged(view: View, key: str) -> bool:
+    return isinstance(view, Overlay) and (key in view.changes or is_unmerged(view.below, key))

@@ -1,0 +1,113 @@
+"""What a worker learns of each function from running it. None of it is needed for safety.
+
+A key's *family* is its place among the function's reads, so it does not matter how keys are spelled.
+Branches queue on a family only while its staleness wastes paid work.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from anabranch.branch.attempt import Attempt
+from anabranch.model.messages import Pace
+from anabranch.model.records import Mismatch
+from anabranch.worker.pool import QUICK_SECONDS
+
+# Work outside steps counts as paid if it takes longer than a hiccup of the scheduler.
+PAID_SECONDS = 0.008
+
+_QUICK_VOTES_NEEDED, _QUICK_VOTES_MAX = 8, 64
+_CONTENDED_FOR_RUNS = 1024
+_HEAVY_CORES = 0.7
+_BLAME_MIN, _BLAME_MAX = -4, 2
+# While branches queue no waste shows, so now and then one goes ahead to see if it would be wasted.
+_PROBE_EVERY_WAITS = 40
+
+
+@dataclass(slots=True)
+class Suspicion:
+    """A stale attempt, until its replay shows whether its work was wasted."""
+
+    families: dict[int, str]  # Those that were stale, each with its key.
+    written: set[int]
+    steps: set[bytes]
+    bare_seconds: float
+
+    @classmethod
+    def of(cls, attempt: Attempt, causes: list[Mismatch], seconds: float) -> Suspicion:
+        stale = {cause.key for cause in causes if cause.kind == "value"}
+        families = {place: key for place, key in enumerate(attempt.reads) if key in stale}
+        written = {place for place, key in families.items() if key in attempt.changes}
+        return cls(families, written, set(attempt.steps), seconds - attempt.step_seconds)
+
+
+class Habit:
+    def __init__(self, kind: str, concurrency: int) -> None:
+        self.kind = kind
+        self.pace = self.reported = Pace.UNKNOWN
+        self.seconds = 0.0
+        self.contended = 0  # Runs to go until it is forgotten.
+        self.queued: frozenset[int] = frozenset()
+        self._concurrency = concurrency
+        self._cpu_seconds = 0.0
+        self._quick_votes = self._waits = 0
+        self._blame: dict[int, int] = {}
+        self._written: set[int] = set()
+
+    def ran(self, seconds: float, cpu_seconds: float) -> None:
+        """Take the measure of a first attempt."""
+        if self.contended:
+            self.contended -= 1
+        if seconds < QUICK_SECONDS:
+            if self._quick_votes == _QUICK_VOTES_MAX:
+                return
+            self._quick_votes += 1
+        else:
+            self._quick_votes = max(self._quick_votes - 1 - min(int(seconds * 1000), 15), 0)
+            weight = 0.2 if self.seconds else 1.0
+            self.seconds += weight * (seconds - self.seconds)
+            self._cpu_seconds += weight * (cpu_seconds - self._cpu_seconds)
+        self._set_pace()
+
+    def met_contention(self) -> None:
+        self.contended = _CONTENDED_FOR_RUNS
+        self._set_pace()
+
+    def _set_pace(self) -> None:
+        cores = self._concurrency * self._cpu_seconds / self.seconds if self.seconds else 0.0
+        if self._quick_votes >= _QUICK_VOTES_NEEDED:
+            self.pace = Pace.QUICK
+        elif cores > _HEAVY_CORES and self._cpu_seconds > 2 * QUICK_SECONDS:
+            self.pace = Pace.HEAVY
+        elif self.contended:
+            self.pace = Pace.CONTENDED
+        elif self.seconds:
+            self.pace = Pace.WAITING
+
+    def wasted(self, suspicion: Suspicion) -> None:
+        """Blame the likeliest family. A key that is only read cannot be cured by a queue."""
+        self._written |= suspicion.written
+        ranks = {
+            place: (self._blame.get(place, 0), place not in self._written)
+            for place in suspicion.families
+        }
+        for place, rank in ranks.items():
+            if rank == max(ranks.values()):
+                self._reblame(place, +1)
+
+    def acquit(self, families: dict[int, str]) -> None:
+        for place in families:
+            self._reblame(place, -1)
+
+    def probes(self) -> bool:
+        self.contended = _CONTENDED_FOR_RUNS
+        self._waits += 1
+        return not self._waits % _PROBE_EVERY_WAITS
+
+    def _reblame(self, place: int, change: int) -> None:
+        blame = self._blame[place] = min(
+            max(self._blame.get(place, 0) + change, _BLAME_MIN), _BLAME_MAX
+        )
+        queued = blame > 0 and place in self._written
+        if queued != (place in self.queued):
+            self.queued ^= {place}

@@ -1,0 +1,175 @@
+"""Runs work within this worker's slots: async work on the shared loop, plain work on threads.
+
+One thread runs quick functions back to back, which is far cheaper than handing each to a thread of
+its own. A second, the *seeker*, watches, and joins in as soon as the first one blocks.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections import deque
+from contextvars import Context
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from anabranch.client.loop import call_on, on_shared_loop, shared_loop
+from anabranch.client.waiting import AWAITING, BLOCKING, Latch, drive
+
+if TYPE_CHECKING:
+    from anabranch.worker.run import Run
+
+QUICK_SECONDS = 0.0004
+_SEEKER_NAP_SECONDS = 0.002
+_IDLE_THREAD_SECONDS = 30.0
+
+
+class Pool:
+    """Hold the lock to call anything here. A run's `go` must end by calling `finish`."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self.limit = self.running = 0
+        self.ready: deque[Run] = deque()
+        self.on_loop: set[Run] = set()
+        self._lock = lock
+        self._returning: deque[tuple[Run, Latch]] = deque()
+        self._idle: list[threading.Condition] = []
+        self._seeking = self._closed = False
+        self._quick_in_a_row = self._last_taker = 0
+        self._last_taken_at = 0.0
+
+    @property
+    def queued(self) -> int:
+        return len(self.ready) + len(self._returning)
+
+    def submit(self, run: Run, *, first: bool) -> None:
+        """Call `pump` next."""
+        if first:
+            self.ready.appendleft(run)
+        else:
+            self.ready.append(run)
+
+    def release(self, run: Run) -> None:
+        if run.holds_slot:
+            run.holds_slot = False
+            self.running -= 1
+
+    def finish(self, run: Run) -> None:
+        self.release(run)
+        if run.is_async:
+            self.on_loop.discard(run)
+            run.task = None
+            self.pump()
+
+    def reenter(self, run: Run, resumed: Latch) -> None:
+        """Queue for a slot again after a wait, ahead of all that has not started."""
+        self._returning.append((run, resumed))
+        self.pump()
+
+    def seize(self, run: Run) -> None:
+        if not (run.holds_slot or run.aborted):
+            run.holds_slot = True
+            self.running += 1
+
+    def pump(self) -> None:
+        if self._plain_is_next() and not self._seeking:
+            self._seeking = True
+            if self._idle:
+                self._idle.pop().notify()
+            else:
+                threading.Thread(target=self._serve, name="anabranch-branch", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        while self._idle:
+            self._idle.pop().notify()
+
+    def _plain_is_next(self) -> bool:
+        """Fill free slots with all that needs no thread, and say if a thread is needed now."""
+        ready = self.ready
+        while self.running < self.limit:
+            if self._returning:
+                run, resumed = self._returning.popleft()
+                if not resumed.is_set:
+                    self.seize(run)
+                    resumed.set()
+            elif not ready:
+                break
+            elif ready[0].aborted:
+                ready.popleft()
+            elif ready[0].is_async:
+                self._launch(ready.popleft())
+            else:
+                return True
+        return False
+
+    def _launch(self, run: Run) -> None:
+        self.seize(run)
+        self.on_loop.add(run)
+        loop = run.loop = shared_loop()
+        if on_shared_loop():
+            _create_task(loop, run)
+        else:
+            call_on(loop, partial(_create_task, loop, run))
+
+    def _serve(self) -> None:
+        me, woken = threading.get_ident(), threading.Condition(self._lock)
+        with self._lock:
+            run = self._seek(me, woken)
+        while run is not None:
+            began = self._last_taken_at
+            Context().run(drive, run.go(BLOCKING))
+            with self._lock:
+                now = monotonic()
+                crowded = self._last_taker != me and self._is_sprinting(now)
+                if not crowded:
+                    quick = now - began < QUICK_SECONDS
+                    self._quick_in_a_row = self._quick_in_a_row + 1 if quick else 0
+                if not crowded and self._plain_is_next():
+                    run = self._take(me, now)
+                else:
+                    run = None
+                    self.pump()
+                    run = self._seek(me, woken) if self._rest(woken) else None
+
+    def _rest(self, woken: threading.Condition) -> bool:
+        """Whether this thread was woken to be the seeker."""
+        self._idle.append(woken)
+        if not self._closed:
+            woken.wait(_IDLE_THREAD_SECONDS)
+        if woken in self._idle:
+            self._idle.remove(woken)
+            return False
+        return not self._closed
+
+    def _seek(self, me: int, woken: threading.Condition) -> Run | None:
+        while True:
+            now = monotonic()
+            if not self._plain_is_next():
+                self._seeking = False
+                if not self._rest(woken):
+                    return None
+            elif self._is_sprinting(now) and self.running:
+                woken.wait(_SEEKER_NAP_SECONDS)
+            else:
+                self._seeking = False
+                if self.running:
+                    self._quick_in_a_row = 0
+                return self._take(me, now)
+
+    def _is_sprinting(self, now: float) -> bool:
+        return self._quick_in_a_row >= 2 and now - self._last_taken_at < 2 * QUICK_SECONDS
+
+    def _take(self, me: int, now: float) -> Run:
+        run = self.ready.popleft()
+        run.holds_slot = True
+        self.running += 1
+        self._last_taker, self._last_taken_at = me, now
+        if not self._seeking:
+            self.pump()
+        return run
+
+
+def _create_task(loop: asyncio.AbstractEventLoop, run: Run) -> None:
+    run.task = asyncio.Task(run.go(AWAITING), loop=loop, context=Context())

@@ -1,0 +1,336 @@
+"""A top-level branch on its worker: attempt, look ahead, propose, and replay until it ends.
+
+The coordinator only accepts or refuses. Everything else is decided here, in `_decide`, which runs
+under the worker's lock whenever an attempt has finished or news has come.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from anabranch.branch.attempt import Attempt
+from anabranch.client.waiting import Mode
+from anabranch.model import messages as m
+from anabranch.model.failure import capture
+from anabranch.model.proposal import Ending, Proposal
+from anabranch.model.records import AttemptRecord, Mismatch, Stored
+from anabranch.model.shipping.code import Code
+from anabranch.model.task import NO_OPTIONS
+from anabranch.model.values import large
+from anabranch.state.rebase import moved, rebase
+from anabranch.state.views import Overlay, View
+from anabranch.worker.thrift import Thrifty
+
+if TYPE_CHECKING:
+    from anabranch.worker.worker import Worker
+
+# After this many setbacks a branch asks for a lease, under which it cannot lose again.
+_SETBACKS_MAX = 3
+_LEASE_SECONDS_MIN, _LEASE_SECONDS_MAX = 1.0, 900.0
+# A replay this short can share a lease with the rest of its worker.
+_BRIEF_SECONDS = 0.002
+_CONTRACT_CAUSES = ("epoch", "provenance", "revision")
+
+
+class TopRun(Thrifty):
+    attempts = 0
+    idle = False  # It waits for news, without a slot or a thread.
+    proposed = False  # The coordinator owes it an answer.
+    merging = False  # That proposal is in the replica's head.
+    follows: str | None = None  # Its merge gate is closed until this branch has ended.
+    followers: tuple[TopRun, ...] = ()
+    guess: m.Guess | None = None  # The drafts of its predecessors through `after`.
+    in_lane = False
+    base: tuple[int, int] | None = None
+
+    _record: AttemptRecord
+    _proposal: Proposal | None = None  # As the last attempt made it.
+    _offer: Proposal | None = None  # The same, or as amended since.
+    _amending = False
+    _findings: list[Mismatch] | None = None  # What amending could not cure.
+    _breaches: list[Mismatch] | None = None  # Why it is stale, if that is known without a rebase.
+    _last_output: object = None
+    _contested: frozenset[str | None] = frozenset()  # Blind writes that the coordinator refused.
+    _on_truth = False
+    _leased = _awaits_lease = False
+    _setbacks = _refusals = _leases = 0
+    _longest = 0.0
+
+    def __init__(self, worker: Worker, submit: m.Submit, code: Code) -> None:
+        options = submit.options or NO_OPTIONS
+        super().__init__(worker, submit.id, submit.id, code, submit.arguments, options)
+        self.ticket, self.span = submit.ticket, submit.span
+        if submit.options is not None:
+            self.durable, self.base = options.id is not None, submit.base
+            # A guess that fails must not cost an attempt that is counted, or break a contract.
+            self._on_truth = not options.replays or bool(options.max_attempts or options.contract)
+            if options.budget is not None:
+                self.budgets = {self.id: options.budget}
+        if submit.lane is not None or submit.follows is not None:
+            self.follows, self.in_lane = submit.follows, submit.lane is not None
+
+    async def go(self, mode: Mode) -> None:
+        worker = self.worker
+        while True:
+            if self._proposal is None:
+                await self._attempt(mode)
+            elif self._amending:
+                await mode.call(self._amend)
+            with worker.lock:
+                if self.aborted or not self._decide():
+                    self.idle = True
+                    worker.pool.finish(self)
+                    return
+
+    async def _attempt(self, mode: Mode) -> None:
+        worker, follows = self.worker, self.follows
+        truth: View = worker.replica.truth
+        if self.base is not None:
+            view = truth = worker.view_at(*self.base)
+        elif self.attempts or self.habit.contended or follows is not None:
+            view = self._newest()
+        else:
+            view = truth
+        if self.options.timeout is not None:
+            with worker.lock:
+                worker.link.post(m.Started(self.ticket))
+        attempt = Attempt(self, view, truth, self.attempts + 1)
+        if self.guess is not None:
+            attempt.staged = self.guess.blobs.copy()
+        if self.habit.queued or self._suspicion is not None:
+            self.prepare(attempt)
+        proposal, self._record = await self.run_attempt(attempt, mode)
+        if self.parked_on is None:
+            self.attempts += 1
+        if proposal is None:
+            self._breaches = attempt.causes
+        else:
+            if follows is not None:
+                proposal.guessed = True
+            if self._last_output is not None:
+                self._record.identical = self._last_output == _output(proposal)
+        self._proposal = self._offer = proposal
+
+    def _newest(self) -> View:
+        replica = self.worker.replica
+        view = replica.truth if self._on_truth else replica.head
+        return view if self.guess is None else Overlay(view, self.guess.values)
+
+    def _may_replay(self, attempts: int) -> bool:
+        most = self.options.max_attempts
+        return self.options.replays and (most is None or attempts < most)
+
+    def _decide(self) -> bool:
+        """Take the branch as far as it goes without user code. True if that must run next."""
+        worker, attempt, offer = self.worker, self.attempt, self._offer
+        assert attempt is not None
+        if self._breaches is not None:
+            return self._stale(self._breaches)
+        if offer is None:
+            return self.parked_on is None or self.park()
+        if self._suspicion is not None:
+            self.replay_finished(attempt, self._record)
+        if self.follows is not None and not self._gate_is_ajar():
+            return self._wait_at_gate(offer)
+        if not offer.writes and offer.stands_alone(self.durable):
+            return self._propose(offer, {})
+        view = self._newest() if self.follows is None else worker.replica.head
+        causes, changes = rebase(offer, view, worker.rules.terms, attempt, self._may_overwrite)
+        if not causes:
+            return self._propose(offer, changes)
+        if self._findings:
+            causes = self._findings
+        elif offer.ending is None and all(map(worker.rules.may_amend, causes)):
+            if self._findings is not None:  # The state moved again while it was being amended.
+                self._set_back()
+            self._amending = True
+            return self._ready()
+        if causes[0].kind == "write":
+            return self._end(Ending("conflict", causes=causes))
+        return self._stale(causes)
+
+    def _amend(self) -> None:
+        """Run `same`, `on_conflict` and rechecks, outside the lock since they are user code."""
+        assert self._proposal is not None and self.attempt is not None
+        view = self._newest() if self.follows is None else self.worker.replica.head
+        self._amending = False
+        try:
+            self._offer, self._findings, _ = self.worker.rules.settle(
+                self._proposal, view, self.attempt, self._may_overwrite, exactly=self.in_lane
+            )
+        except BaseException as error:
+            self._offer = Proposal(0, 0, ending=Ending("failed", capture(error)))
+
+    def _may_overwrite(self, key: str) -> bool:
+        """Only the coordinator knows who wrote a key, so it has the first word on conflicts."""
+        return key not in self._contested
+
+    def _gate_is_ajar(self) -> bool:
+        """Whether the branch before has proposed from this worker, so that this one may follow."""
+        before = self.worker.tops.get(self.follows or "")
+        if before is None or self._on_truth:
+            return False
+        if not before.merging and self not in before.followers:
+            before.followers += (self,)
+        return before.merging
+
+    def _wait_at_gate(self, offer: Proposal) -> bool:
+        if self.guess is not None and not self._on_truth:
+            assert self.attempt is not None
+            if causes := moved(offer.reads, offer.checks, self._newest(), self.attempt):
+                return self._stale(causes)
+        self.worker.load_changed()
+        return False
+
+    def _propose(self, offer: Proposal, changes: dict[str, Stored]) -> bool:
+        worker = self.worker
+        if self._setbacks >= _SETBACKS_MAX and not self._ready():
+            return False
+        self.proposed = self.merging = True
+        self._findings = None
+        if offer.blobs or offer.operations:
+            assert self.attempt is not None
+            for item in large.reachable(changes.values(), self.attempt.staged.get).items():
+                worker.blobs.put(*item)
+        if changes:
+            worker.replica.lay(self, changes)
+        worker.link.post(m.Propose(self.ticket, offer, self._record))
+        if self.turns:
+            self.give_up_turns(changes)
+        if self.followers:
+            followers, self.followers = self.followers, ()
+            worker.wake(followers)
+        return False
+
+    def _end(self, ending: Ending) -> bool:
+        self._proposal = self._offer = Proposal(0, 0, ending=ending)
+        self._setbacks = 0
+        return self._propose(self._offer, {})
+
+    def _stale(self, causes: list[Mismatch]) -> bool:
+        attempt, proposal, record = self.attempt, self._proposal, self._record
+        assert attempt is not None
+        self._breaches = None
+        if not self._may_replay(self.attempts):
+            return self._end(Ending("stale", causes=causes))
+        record.causes = causes
+        self.worker.link.post(m.Retried(self.ticket, record, self.bases.copy()))
+        self._last_output = proposal and _output(proposal)
+        self._proposal = self._offer = self._findings = None
+        self._longest = max(self._longest, record.ended - record.started)
+        self._refusals = 0
+        self._set_back()
+        self.went_stale(attempt, causes, record)
+        return not self.moves_home(causes[0].key if causes else None) and self._ready()
+
+    def _set_back(self) -> None:
+        if self.follows is None:  # Losing to its own predecessors is no starvation.
+            self._setbacks += 1
+            self._leased = False
+
+    def _ready(self) -> bool:
+        """True, unless the branch has lost so often that it must now wait for a lease."""
+        if self._setbacks < _SETBACKS_MAX or self._leased:
+            return True
+        assert self.attempt is not None
+        attempt, self._leases = self.attempt, self._leases + 1
+        seen = self._offer or Proposal(0, 0, attempt.reads, checks=list(attempt.checks.values()))
+        keys = {
+            *seen.observed(),
+            *attempt.changes,
+            *(attempt.guards.reads if attempt.guards else ()),
+        }
+        prefixes = [""] if attempt.contract else seen.scanned()
+        brief = self._record.ended - self._record.started < _BRIEF_SECONDS
+        shared = brief and self._leases == 1 and not self._on_truth
+        self._on_truth = self._on_truth or not shared
+        seconds = max(_LEASE_SECONDS_MIN, 3 * self._longest) * 2 ** min(self._leases - 1, 10)
+        wish = m.Reserve(
+            self.ticket, list(keys), prefixes, min(seconds, _LEASE_SECONDS_MAX), shared
+        )
+        self.worker.link.post(wish)
+        self._awaits_lease = self.jumps_queues = True
+        self.give_up_turns(None)
+        return False
+
+    # News, from the coordinator or from another run. The lock is held.
+
+    def wake(self) -> None:
+        waiting = self.proposed or self._awaits_lease
+        if self.idle and not (self.aborted or waiting) and self._decide():
+            self.idle = False
+            self.worker.pool.submit(self, first=True)
+
+    def granted(self) -> None:
+        self._awaits_lease, self._leased = False, True
+
+    def refused(self, causes: list[Mismatch]) -> None:
+        """Call `wake` next, once the replica's head has been refreshed."""
+        self.proposed = False
+        self.stop_merging()
+        if not causes:
+            return
+        assert self._offer is not None
+        self._on_truth = self._on_truth or not self._offer.written()
+        self._contested |= {cause.key for cause in causes if cause.kind == "write"}
+        if any(cause.kind in _CONTRACT_CAUSES for cause in causes):
+            self._breaches = causes
+        elif self._refusals:
+            self._set_back()
+        self._refusals += 1
+
+    def stop_merging(self) -> None:
+        self.merging = False
+        self.worker.replica.withdraw(self)
+
+    def still_applies(self, view: View) -> dict[str, Stored] | None:
+        """What its proposal, which is on its way, would write if the state were `view`."""
+        assert self._offer is not None and self.attempt is not None
+        before = self.worker.tops.get(self.follows) if self.follows else None
+        if before is None or before.merging:
+            terms = self.worker.rules.terms
+            causes, changes = rebase(self._offer, view, terms, self.attempt, self._may_overwrite)
+            if not causes:
+                return changes
+        self.merging = False
+        return None
+
+    def opened(self) -> None:
+        self.follows = self.guess = None
+
+    def redrafted(self, guess: m.Guess) -> None:
+        self.guess = guess
+        for item in guess.blobs.items():
+            self.worker.blobs.put(*item)
+        if self.idle and self._offer is not None and self._offer.ending is None and self.attempt:
+            self.drafted(self.attempt)  # Its own successors inherit the news through it.
+
+    # What the running attempt asks of its scope. The lock is not held.
+
+    def drafted(self, attempt: Attempt) -> None:
+        if self.options.verify is not None or (self.follows is not None and not self.in_lane):
+            changes = attempt.changes.copy()
+            draft = m.Guess(changes, large.reachable(changes.values(), attempt.staged.get))
+            with self.worker.lock:
+                self.worker.link.post(m.Drafted(self.ticket, draft))
+
+    def newest(self, attempt: Attempt, *, confirmed: bool) -> View:
+        if confirmed:
+            self.worker.catch_up()
+        return attempt.view if self._on_truth and self.follows is not None else self._newest()
+
+    def may_restart(self) -> bool:
+        return self._may_replay(self.attempts + 1) and not self._on_truth
+
+    def excuse_setback(self) -> None:
+        self._setbacks = max(self._setbacks - 1, 0)
+
+    def abort(self, at_once: bool = True) -> None:
+        super().abort(at_once)
+        if self.turns:
+            self.give_up_turns(None)
+
+
+def _output(proposal: Proposal) -> object:
+    ending = proposal.ending and proposal.ending.status
+    return proposal.writes, proposal.operations, proposal.value, proposal.effects, ending
