@@ -1,0 +1,23 @@
+from functools import partial
+
+import pytest
+
+import anabranch as ab
+from tests.support import Signals
+
+
+@pytest.fixture(params=["inline", "local"])
+def address(request):
+    """Runs the test inline, and again on a private Ray."""
+    return request.param
+
+
+@pytest.fixture
+def open_runtime(address):
+    return partial(ab.open, address=address, workers=2 if address == "local" else None)
+
+
+@pytest.fixture
+def signals(tmp_path):
+    (tmp_path / "signals").mkdir()
+    return Signals(str(tmp_path / "signals"))
