@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from anabranch.log.database import Database, Row
 from anabranch.log.tables import BLOBS
-from anabranch.model.large import digest_of, previous
 from anabranch.model.records import Mismatch, Record, Stored
+from anabranch.model.values.large import digest_of, previous
 
 
 def to_row(digest: bytes, blob: bytes) -> Row:

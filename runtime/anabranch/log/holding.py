@@ -19,11 +19,11 @@ from anabranch.log.tables import (
     EFFECTS,
     FORMAT,
     HEAD,
-    RULES,
     create_tables,
     encode,
     holds_log,
     read_head,
+    read_rules,
 )
 from anabranch.model.records import Head
 
@@ -90,11 +90,11 @@ def check_before_taking(database: Database) -> None:
     database.execute(database.BEGIN_READ)
     if not holds_log(database) or (head := read_head(database)[1]) is None:
         return
+    read_rules(database)
     position = checkpoints.position(database)
     for check in (
         CHECKPOINT.check(database),
         BATCHES.check(database, "batch > ?", position),
-        RULES.check(database),
         EFFECTS.check(database),
     ):
         if problem := next(check, None):

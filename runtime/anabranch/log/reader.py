@@ -12,11 +12,11 @@ from anabranch.log.tables import (
     BLOBS,
     CLAIMS,
     EFFECTS,
-    RULES,
     STEPS,
     holds_log,
     indexed,
     read_head,
+    read_rules,
 )
 from anabranch.log.verifying import find_problems
 from anabranch.model.records import (
@@ -65,11 +65,7 @@ class LogReader:
         return read_head(self._database)[1]
 
     def rules(self) -> RuleBook:
-        if found := RULES.get(self._database, 0):
-            return found[1]
-        if self.head() is not None:
-            raise errors.damaged(self.location, "its rules are missing")
-        return RuleBook()
+        return RuleBook() if self.head() is None else read_rules(self._database)
 
     def load(self) -> tuple[dict[str, bytes], dict[str, Stamp]]:
         """The newest values, and the stamps of those that a merge wrote."""

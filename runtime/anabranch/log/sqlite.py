@@ -81,7 +81,8 @@ class SQLite(Database):
             raise errors.foreign(self.location, "it is not a database, or was truncated")
 
     def _writable(self) -> bool:
-        return os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)
+        paths = (self._path, self._path.parent)
+        return all(os.access(path, os.W_OK, effective_ids=True) for path in paths)
 
     def _wal_bytes(self) -> int:
         try:

@@ -207,3 +207,10 @@ def read_head(database: Database) -> tuple[Row, Head | None]:
     if found is None:
         raise errors.damaged(database.location, "its head is lost")
     return found
+
+
+def read_rules(database: Database) -> RuleBook:
+    found = RULES.get(database, 0)
+    if found is None:
+        raise errors.damaged(database.location, "its rules are missing")
+    return found[1]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from anabranch.log import blobs, checkpoints
 from anabranch.log.database import Database
-from anabranch.log.tables import BATCHES, RULES, TABLES, read_head
+from anabranch.log.tables import BATCHES, TABLES, read_head, read_rules
 from anabranch.model.errors import LogError
 from anabranch.model.records import Head, Record, Stored
 
@@ -17,8 +17,7 @@ def find_problems(database: Database) -> Iterator[str]:
         broken = [problem for table in TABLES for problem in table.check(database)]
         yield from broken
         if not broken and (head := read_head(database)[1]) is not None:
-            if RULES.get(database, 0) is None:
-                yield "the rules are missing"
+            read_rules(database)
             yield from _Replay(database, head).problems()
     except LogError as error:
         yield str(error)

@@ -51,7 +51,8 @@ class Log(LogReader):
             check_before_taking(database)
         database = connect(target, writing=True)
         super().__init__(database)
-        self._target, self._holder, self._durable = target, holder, durable
+        self._target = lambda: target  # Out of sight of anything that prints attributes.
+        self._holder, self._durable = holder, durable
         with database.closed_on_error():
             database.prepare(durable=durable)
             head, self.resumed = holder.take(database, again=again)
@@ -65,7 +66,7 @@ class Log(LogReader):
         Unlike `open_log`, it raises `Fenced` if a successor has taken over in the meantime.
         """
         self.close()
-        return Log(self._target, self._holder, durable=self._durable, again=True)
+        return Log(self._target(), self._holder, durable=self._durable, again=True)
 
     def create(
         self, values: Mapping[str, bytes], blobs: Mapping[bytes, bytes], rules: RuleBook
@@ -171,7 +172,7 @@ class Log(LogReader):
         try:
             yield
         except LogUnreachable:
-            with suppress(LogUnreachable), closing(connect(self._target)) as database:
+            with suppress(LogUnreachable), closing(connect(self._target())) as database:
                 self._holder.confirm(database)
             raise
 
