@@ -20,6 +20,9 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
+import anabranch as ab
+from tests.services.cluster import start_cluster
+from tests.services.postgres import PostgresServer
 from tests.services.programs import CHECKOUT, installed, program
 
 CRDS = Path(os.environ.get("KUBERAY_CRDS", CHECKOUT.parent / "shared/kuberay-crds"))
@@ -321,3 +324,30 @@ def test_the_network_admits_ray_and_its_operator_and_nobody_else(manifests):
         for port in (each["containerPort"] for each in manifests.main(pod)["ports"]):
             assert not manifests.admits({}, pod, port)
             assert not manifests.admits(manifests.labels("worker"), pod, port, same_namespace=False)
+
+
+def test_the_rayjobs_entry_point_runs_on_a_cluster_and_a_rerun_doubles_nothing(
+    manifests, image_files, monkeypatch
+):
+    python, script = shlex.split(manifests.job["spec"]["entrypoint"])
+    script = image_files / script.lstrip("/")
+    programs = Path(sys.executable).parent
+    with PostgresServer() as postgres:
+        log = postgres.url().replace(f":{postgres.password}", "")
+        monkeypatch.setenv("ANABRANCH_LOG", log)
+        monkeypatch.setenv("PGPASSWORD", postgres.password)
+        monkeypatch.setenv("PATH", str(programs), prepend=os.pathsep)
+        head_cpus = int(manifests.cluster["spec"]["headGroupSpec"]["rayStartParams"]["num-cpus"])
+        with start_cluster(jobs=True, num_cpus=head_cpus) as cluster:
+            cluster.add_node()
+            cluster.add_node()
+            submit = [programs / "ray", "job", "submit", "--"]
+            monkeypatch.setenv("RAY_API_SERVER_ADDRESS", cluster.jobs_url)
+            monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+            for command in ([*submit, python, script], [python, script]):
+                job = subprocess.run(command, capture_output=True, text=True)
+                assert job.returncode == 0, job.stdout + job.stderr
+                assert "60 orders merged: 40 shipped, 0 units left" in job.stdout
+        with ab.open(log, address="inline") as rt:
+            assert len(rt.snapshot().scan("example/order/")) == 40
+            assert rt.snapshot().revision == 1 + 40

@@ -218,10 +218,11 @@ def bare_cluster(tmp_path_factory):
             print("READY", cluster.jobs_url, cluster.token, flush=True)
             sys.stdin.read()
     """
+    settings = {"PYTHONPATH": str(other), "PIP_NO_INDEX": "1", "RUNTIME_ENV_RETRY_TIMES": "1"}
     with subprocess.Popen(
         [installed("bare-ray/bin/python"), "-c", dedent(serve)],
         cwd=CHECKOUT,
-        env=os.environ | {"PYTHONPATH": str(other), "PIP_NO_INDEX": "1"},
+        env=os.environ | settings,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
