@@ -160,6 +160,27 @@ def test_history_is_read_in_pages_that_can_be_left_unfinished(log):
     assert numbers(log.records(after_batch=699)) == [700, 701]
 
 
+def test_searches_cross_listed_unlisted_and_partly_swept_groups_of_batches(log, sql):
+    scribe = Scribe(log)
+    marked = [1, 255, 256, 257, 300, 512, 513, 768, 1025, 1030]
+    for number in range(1, 1031):
+        writes = {f"{number}/{n}{LONG}": b"" for n in range(100 * (number == 400))}
+        name = "marked" if number in marked else "other"
+        scribe.commit(scribe.merge(writes | {name: b"1"}, name))
+    assert numbers(log.branch("marked")) == marked
+    for after, until in [(0, 1030), (255, 256), (256, 512), (299, 767), (512, 1024), (1030, 0)]:
+        expected = [number for number in marked if after < number <= until]
+        assert numbers(log.revisions(after, until, key="marked")) == expected
+        found = log.revisions(after, until, prefix="mark", newest_first=True)
+        assert numbers(found) == expected[::-1]
+    scribe.compact(299)
+    assert (numbers(log.branch("marked")), log.verify()) == (marked[4:], [])
+    listed = sql("SELECT batch FROM anabranch_directory WHERE length(body) > 0 ORDER BY batch")
+    assert listed == [(768,), (1024,)]
+    sql("DELETE FROM anabranch_directory WHERE batch = 768")
+    assert log.verify() == ["the directory's row for batch 768 is missing"]
+
+
 def test_a_checkpoint_of_many_chunks_finds_each_key_and_shares_stamps(log):
     scribe = Scribe(log)
     keys = [f"{mark}{number}" for mark in ("a", "\uffff", "🌊") for number in range(600)]

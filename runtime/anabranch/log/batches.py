@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from anabranch.log import errors
+from anabranch.log import directory, errors
 from anabranch.log.database import Database, Row
 from anabranch.log.tables import BATCHES, encode
 from anabranch.model.records import Batch, Record
@@ -102,7 +102,8 @@ def _search(
     database: Database, numbers: range, column: str, needle: bytes, newest_first: bool
 ) -> Iterator[Record]:
     where = f"batch >= ? AND batch < ? AND {database.CONTAINS.format(column)}"
-    for _, records in BATCHES.scan(
-        database, where, numbers.start, numbers.stop, needle, reverse=newest_first
-    ):
-        yield from reversed(records) if newest_first else records
+    for part in directory.narrow(database, numbers, needle, newest_first=newest_first):
+        for _, records in BATCHES.scan(
+            database, where, part.start, part.stop, needle, reverse=newest_first
+        ):
+            yield from reversed(records) if newest_first else records

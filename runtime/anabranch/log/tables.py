@@ -154,6 +154,7 @@ HEAD: Final[Table[Head | None]] = Table(
 BATCHES: Final[Table[list[Record]]] = Table(
     "batches", _decoder(list[Record]), batch=int, revision=int, ids=bytes, keys=bytes
 )
+DIRECTORY: Final[Table[bytes]] = Table("directory", bytes, batch=int)
 CHECKPOINT: Final[Table[Chunk]] = Table(
     "checkpoint", _decoder(Chunk), chunk=int, chunks=int, batch=int, first_key=bytes
 )
@@ -167,6 +168,7 @@ RULES: Final[Table[RuleBook]] = Table("rules", _decoder(RuleBook), id=int)
 TABLES: Final[tuple[Table[Any], ...]] = (
     HEAD,
     BATCHES,
+    DIRECTORY,
     CHECKPOINT,
     BLOBS,
     CLAIMS,

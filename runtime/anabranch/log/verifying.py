@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 from anabranch.log import blobs, checkpoints
 from anabranch.log.database import Database
-from anabranch.log.tables import BATCHES, TABLES, read_head, read_rules
+from anabranch.log.directory import GROUP_BATCHES
+from anabranch.log.tables import BATCHES, DIRECTORY, TABLES, read_head, read_rules
 from anabranch.model.errors import LogError
 from anabranch.model.records import Head, Record, Stored
 
@@ -39,6 +40,8 @@ class _Replay:
         for (batch, revision, *_), records in BATCHES.scan(self._database):
             expected = min(batch, head.dropped + 1, checkpoint + 1) if last is None else last + 1
             yield from _gap(expected, batch)
+            if batch % GROUP_BATCHES == 0 and DIRECTORY.get(self._database, batch) is None:
+                yield f"the directory's row for batch {batch} is missing"
             if batch > checkpoint and not self._complete:
                 yield from self._meet_checkpoint()
             for record in records:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from typing import Any, Final
 
-from anabranch.log import batches, blobs, checkpoints
+from anabranch.log import batches, blobs, checkpoints, directory
 from anabranch.log.connecting import connect
 from anabranch.log.database import Row
 from anabranch.log.errors import LogUnreachable
@@ -17,6 +17,7 @@ from anabranch.log.tables import (
     BATCHES,
     BLOBS,
     CLAIMS,
+    DIRECTORY,
     EFFECTS,
     RULES,
     STEPS,
@@ -51,7 +52,8 @@ class Log(LogReader):
             check_before_taking(database)
         database = connect(target, writing=True)
         super().__init__(database)
-        self._target = lambda: target  # Out of sight of anything that prints attributes.
+        # A closure keeps the password from anything that prints attributes.
+        self._target: Callable[[], str] = lambda: target
         self._holder, self._durable = holder, durable
         with database.closed_on_error():
             database.prepare(durable=durable)
@@ -92,6 +94,7 @@ class Log(LogReader):
         row = batches.to_row(batch)
         with self._writing(head):
             self._database.execute(BATCHES.insert, row)
+            directory.extend(self._database, head.batch)
             if batch.blobs:
                 self._put_blobs(batch.blobs)
             if batch.claims:
@@ -127,7 +130,8 @@ class Log(LogReader):
         """Checkpoints, and deletes the batches up to `head.dropped` and the blobs left unused."""
         database, head = self._database, self._created_head()
         with self._writing(head):
-            database.execute(f"DELETE FROM {BATCHES.name} WHERE batch <= ?", (head.dropped,))
+            for table in (BATCHES, DIRECTORY):
+                database.execute(f"DELETE FROM {table.name} WHERE batch <= ?", (head.dropped,))
             checkpoints.write(database, head.batch, values, stamps)
             if links := blobs.links(database):
                 roots = blobs.digests(values.values()) | blobs.digests(self._remembered(head))
