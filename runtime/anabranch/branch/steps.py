@@ -1,8 +1,4 @@
-"""Steps: calls that are paid for once, and reused when their branch is replayed.
-
-A call's key is a digest of its branch and its inputs, plus how often this attempt has made that
-same call. Its position among other calls plays no part.
-"""
+"""Steps: functions that are paid for once, and reused when their branch is replayed."""
 
 from __future__ import annotations
 
@@ -12,126 +8,23 @@ import math
 import os
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from hashlib import blake2b
-from time import perf_counter
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
-from anabranch.branch.attempt import CURRENT_BRANCH, CURRENT_STEP, Attempt
-from anabranch.client.waiting import AWAITING, BLOCKING, Latch, Mode, drive
-from anabranch.model.errors import BudgetError, UsageError
+from anabranch.branch.attempt import CURRENT_STEP
+from anabranch.branch.calls import Measured, StepCall, current_attempt
+from anabranch.client.waiting import AWAITING, BLOCKING, Mode, drive
+from anabranch.model.errors import UsageError
 from anabranch.model.identity.fingerprint import Identifier, Incomparable
-from anabranch.model.records import Cost, StepRecord, StepUse, add_cost
+from anabranch.model.records import add_cost
 from anabranch.model.shipping import code
 from anabranch.model.task import Call, freeze_arguments, pack_calls, thaw_arguments
 from anabranch.model.validation import check_settings
 from anabranch.model.values import codec
 
+__all__ = ["StepCall", "charge", "current_attempt", "idempotency_key", "step"]
+
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-class StepCall:
-    """One call of a step. Without an attempt it is a plain call, an effect or an undo."""
-
-    def __init__(self, attempt: Attempt | None, name: str, inputs: dict[str, bytes] | None) -> None:
-        self.attempt, self.name, self.inputs = attempt, name, inputs
-        self.outer = CURRENT_STEP.get()
-        self.cost: Cost = {}
-        self.inner: list[bytes] = []
-        self.key = b""
-        self.idempotency_key: str | None = None
-
-    def claim_key(self, *, undoable: bool = False) -> None:
-        attempt = self.attempt
-        assert attempt is not None
-        if self.inputs is None:
-            self.key = os.urandom(20)
-        else:
-            # What was undone after an earlier run of the id must not be mistaken for this call.
-            where = f"{attempt.scope.id}\0{self.name}\0{attempt.scope.runs * undoable}\0"
-            identity = blake2b(
-                where.encode() + b"".join(self.inputs.values()), digest_size=16
-            ).digest()
-            with attempt.scope.site.lock:
-                count = attempt.occurrences.get(identity, 0)
-                while (key := identity + count.to_bytes(4)) in attempt.steps:
-                    count += 1
-                attempt.occurrences[identity], attempt.steps[key] = count, None
-            self.key = key
-        attempt.steps[self.key] = None
-        self.idempotency_key = self.key.hex()
-
-    def reuse(self) -> StepRecord | None:
-        """The earlier call with this key, now counted as used, if there is one."""
-        attempt = self.attempt
-        assert attempt is not None
-        memory = attempt.scope.memory
-        step = memory.recall(self.key)
-        if step is not None:
-            self.inner = step.inner
-            attempt.steps.update(dict.fromkeys(step.inner))
-            for key in (self.key, *step.inner):
-                add_cost(self.cost, memory.steps[key].cost)
-            attempt.uses.append(StepUse(self.name, True, self.cost))
-            self._tell_outer()
-        return step
-
-    def begin(self) -> None:
-        """Raise unless the call may be paid for now."""
-        attempt = self.attempt
-        assert attempt is not None
-        scope = attempt.scope
-        if self.outer is None:
-            scope.before_paying(attempt, self.name, self.key)
-        _check_budget(self.name, scope.site.budget, scope.site.spent(), "the runtime")
-        for id, budget in scope.budgets.items():
-            _check_budget(self.name, budget, scope.memory.spent(id), f"branch {id!r}")
-
-    def give_back_key(self) -> None:
-        """The call did not finish, so that trying it again is the same call."""
-        assert self.attempt is not None
-        self.attempt.steps.pop(self.key, None)
-        self.attempt.occurrences.pop(self.key[:16], None)
-
-    def finish(self, result: bytes | None, undo: bytes | None = None) -> Latch | None:
-        """Record the call; without a result, only its cost. Give what to wait for, if anything."""
-        attempt = self.attempt
-        assert attempt is not None
-        scope, inputs = attempt.scope, self.inputs or {}
-        earlier = scope.memory.superseded(scope.id, self.name, attempt.steps)
-        changed = [name for name in inputs if earlier and earlier.inputs.get(name) != inputs[name]]
-        attempt.uses.append(StepUse(self.name, False, self.cost, changed))
-        if result is None:
-            was_used = self.key in attempt.steps
-            attempt.steps.pop(self.key, None)
-            self.key = os.urandom(20)
-            if was_used:
-                attempt.steps[self.key] = None
-        if self.key in attempt.steps:
-            self._tell_outer()
-        step = StepRecord(
-            self.key, self.name, scope.id, result, self.cost, inputs, self.inner, undo
-        )
-        return scope.site.record_step(scope, step)
-
-    def _tell_outer(self) -> None:
-        if self.outer is not None:
-            self.outer.inner += (self.key, *self.inner)
-
-
-def _check_budget(name: str, budget: Cost, spent: Cost, whose: str) -> None:
-    for unit, cap in budget.items():
-        if spent.get(unit, 0) >= cap or math.isclose(spent.get(unit, 0), cap):
-            raise BudgetError(
-                f"the step {name!r} cannot run: {whose} has spent {spent.get(unit, 0):g} {unit} "
-                f"of its budget of {cap:g}. Raise the budget to go on."
-            )
-
-
-def current_attempt() -> Attempt | None:
-    branch = CURRENT_BRANCH.get()
-    return None if branch is None else branch._attempt
 
 
 async def call_step(
@@ -146,35 +39,17 @@ async def call_step(
     if attempt is None:
         return await _invoke(StepCall(None, name, None), fn, args, kwargs, mode)
     attempt.check_signal()
-    attempt.wary = True
     call = StepCall(attempt, name, _inputs(identifier, name, args, kwargs))
     call.claim_key(undoable=undo is not None)
-    memory, telemetry = attempt.scope.memory, attempt.scope.site.telemetry
-    span: AbstractContextManager[Callable[[bool, Cost], None]]
-    span = telemetry.step(name) if telemetry is not None else _UNTRACED
-    began, earlier = perf_counter(), None
-    with span as describe:
-        try:
-            while (flight := memory.flying.get(call.key)) is not None:
-                await mode.wait(flight)
-            if (earlier := call.reuse()) is not None:
-                raw = earlier.result
-            else:
-                raw = await _pay(call, fn, undo, identifier, args, kwargs, mode)
-        except BaseException:
-            call.give_back_key()
-            raise
-        finally:
-            describe(earlier is not None, call.cost)
-            if call.outer is None:
-                attempt.step_seconds += perf_counter() - began
-    if call.outer is None:
-        attempt.check_signal()
+    with Measured(call):
+        while (flight := attempt.scope.memory.flying.get(call.key)) is not None:
+            await mode.wait(flight)
+        if (earlier := call.reuse()) is not None:
+            raw = earlier.result
+        else:
+            raw = await _pay(call, fn, undo, identifier, args, kwargs, mode)
     assert raw is not None
     return codec.decode(raw)
-
-
-_UNTRACED = nullcontext(lambda reused, cost: None)
 
 
 async def _pay(
@@ -197,14 +72,13 @@ async def _pay(
             result = await _invoke(call, fn, args, kwargs, mode)
             raw = codec.encode(result, f"the result of the step {call.name!r}")
         except BaseException:
-            call.give_back_key()
-            call.finish(None)
+            call.fail()
             raise
         if undoing is not None:
             frozen, keywords = thaw_arguments(undoing.arguments)
             undoing.arguments = freeze_arguments((result, *frozen), keywords)
         reusable = call.inputs is not None and _unchanged(call, identifier, args, kwargs)
-        stored = call.finish(raw if reusable else None, undoing and pack_calls(undoing))
+        stored = call.finish(raw if reusable else None, pack_calls(undoing) if undoing else None)
     finally:
         attempt.scope.site.land(attempt, key, flight, undoable=undo is not None)
     if stored is not None:
