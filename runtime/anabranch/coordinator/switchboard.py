@@ -13,6 +13,9 @@ from anabranch.model.messages import Downward, Join
 from anabranch.model.records import Batch
 from anabranch.model.requests import Frame, Reorderer, Reply
 
+# How long a peer that is gone has to collect its last mail.
+_LAST_MAIL_SECONDS = 10.0
+
 
 class Connection:
     def __init__(self, number: int) -> None:
@@ -20,8 +23,17 @@ class Connection:
         self.frames: Reorderer[Frame] = Reorderer()
         self.mail: list[Downward] = []
         self.closed = False
+        self.called_at = 0.0
         self.wake: Callable[[], None] = lambda: None
         self._replies = 0
+        self._early: set[int] = set()
+
+    def is_repeat(self, frame: Frame) -> bool:
+        """Call it once for each arrival."""
+        expected = self.frames.expected
+        seen = frame.number < expected or frame.number in self._early
+        self._early = {number for number in (*self._early, frame.number) if number >= expected}
+        return seen
 
     def keeps_waiting(self, frame: Frame) -> bool:
         """A call waits for mail, until the peer's next call takes its place."""
@@ -48,6 +60,11 @@ class Switchboard:
         connection = self._connections.get(frame.peer)
         if connection is None or connection.number != frame.connection:
             return None
+        if connection.is_repeat(frame):
+            # Only one of the two answers is read, and a reply that is missed holds up the rest.
+            self._close(frame.peer)
+            return None
+        connection.called_at = now
         for ready in connection.frames.accept(frame.number, frame):
             if ready.number and ready.peer not in self.machine.peers:
                 return None
@@ -82,7 +99,8 @@ class Switchboard:
         if len(self._connections) > len(self.machine.peers):
             for peer, connection in list(self._connections.items()):
                 opened = connection.frames.expected > 0
-                if opened and peer not in self.machine.peers and not connection.mail:
+                expected = connection.mail and now - connection.called_at < _LAST_MAIL_SECONDS
+                if opened and peer not in self.machine.peers and not expected:
                     self._close(peer)
 
     def close(self) -> None:
