@@ -1,5 +1,6 @@
 """This process's one connection to Ray, which all of its hosts share."""
 
+import importlib
 import logging
 import os
 import socket
@@ -42,6 +43,8 @@ class Connection:
 
 def connect(address: str | None) -> Connection:
     global _ours
+    # Ray would import it at exit, which makes Python exit with 1 after Ctrl-C, and not by SIGINT.
+    importlib.import_module("ray.dag")
     with _lock:
         if ray.util.client.ray.is_connected():  # type: ignore[no-untyped-call]
             raise HostError(f"Anabranch does not run over Ray Client. {_USE_JOBS}")

@@ -6,7 +6,7 @@ import os
 import secrets
 import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Never
 
@@ -14,6 +14,7 @@ from anabranch import telemetry
 from anabranch.branch.draft import Draft
 from anabranch.branch.judgement import Breach, Rules
 from anabranch.branch.site import Site
+from anabranch.client.exiting import closed_at_exit, doomed_folder, unwinding_sigterm
 from anabranch.client.remote import RemoteView
 from anabranch.client.session import Session
 from anabranch.coordinator.service import CoordinatorService, ServiceSettings
@@ -55,8 +56,8 @@ def open(
     """Open a state and its log. Use the result in a `with` or `async with` block.
 
     `log` is a SQLite file, a `postgresql://` URL, or `None` for a state that ends with the runtime.
-    `address` is a Ray cluster, `"local"`, `"inline"`, or `None` for the Ray at hand or a private one.
-    `initial` is used only when the log is new. `rules=None` takes the stored rules.
+    `address` is a Ray cluster, `"local"`, `"inline"`, or `None` for the Ray at hand, if any, else
+    a private one. `initial` is used only when the log is new. `rules=None` takes the stored rules.
     """
     check_names("ab.open", unknown, _ARGUMENTS)
     given = {
@@ -78,15 +79,19 @@ def open(
     recorder = telemetry.start("driver", tracing)
     session = Session(job, settings, host, recorder)
 
+    held = ExitStack()
+    if recorder is not None:
+        held.callback(recorder.close, 0.6)
+
     def release(shutdown: bool) -> None:
-        session.close()
-        try:
+        with held:
+            session.close()
             host.close(end_coordinator=name is None or shutdown)
-        finally:
-            if recorder is not None:
-                recorder.close(0.6)
 
     try:
+        held.enter_context(unwinding_sigterm())
+        if target is None and name is None:
+            held.enter_context(doomed_folder(os.path.dirname(path)))
         worker = partial(Worker, job=job, tracing=tracing)
         link = session.link
         link.endpoint = host.start(
@@ -102,7 +107,9 @@ def open(
     except BaseException:
         release(shutdown=name is not None and _serves_nobody(session))
         raise
-    return Runtime(session, site, release)
+    runtime = Runtime(session, site, release)
+    held.enter_context(closed_at_exit(runtime))
+    return runtime
 
 
 def _locate(log: str | os.PathLike[str] | None) -> str | None:
@@ -154,8 +161,8 @@ def _check_same_log(location: str | None, target: str | None, name: str | None) 
     """A job that attaches by name may leave the log out, but must not mean another."""
     if name is not None and target is not None and location != redact(target):
         raise UsageError(
-            f"the coordinator {name!r} keeps {location or 'a temporary log'}, not {redact(target)}. "
-            "Give that log, or another name."
+            f"the coordinator {name!r} keeps {location or 'a temporary log'}, "
+            f"not {redact(target)}. Give that log, or another name."
         )
 
 
