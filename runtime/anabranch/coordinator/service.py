@@ -11,9 +11,10 @@ import shutil
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from anabranch import telemetry
@@ -37,11 +38,11 @@ _WRITING = (requests.Create, requests.SetRules, requests.RetryEffects, requests.
 class ServiceSettings:
     """The same for each incarnation of one coordinator."""
 
-    log: str
+    log: str = field(repr=False)  # It may hold a password, as `tracing` may.
     owner: str
     temporary: bool
     shared: bool
-    tracing: Mapping[str, str]
+    tracing: Mapping[str, str] = field(repr=False)
 
 
 class _Caller:
@@ -59,6 +60,7 @@ class CoordinatorService:
         self._revised = threading.Condition(self._lock)
         self._callers: deque[_Caller] = deque()
         self._log: Log | None = None
+        self._take_log: Callable[[], Log] = partial(_first_take, settings)
         self._board: Switchboard | None = None
         self._failure: Failure | None = None  # Set once, when the coordinator stops for good.
         self._unreachable: Failure | None = None
@@ -91,7 +93,7 @@ class CoordinatorService:
         self._closed.set()
         with self._lock:
             self._stop(OutcomeUnknownError("the coordinator was shut down"))
-        if self._settings.temporary:
+        if self._settings.temporary and self._settings.shared:
             shutil.rmtree(Path(self._settings.log).parent, ignore_errors=True)
         if self._telemetry is not None:
             self._telemetry.close(0.6)
@@ -196,11 +198,9 @@ class CoordinatorService:
         return result
 
     def _open(self) -> None:
-        settings = self._settings
         try:
-            if settings.temporary:
-                Path(settings.log).parent.mkdir(mode=0o700, exist_ok=True)
-            self._log = open_log(settings.log, settings.owner, durable=not settings.temporary)
+            self._log = self._take_log()
+            self._take_log = self._log.reopen  # Which never takes it back from a successor.
             if self._log.head() is not None:
                 self._start(self._log, self._log.resumed)
         except Exception as error:
@@ -243,3 +243,9 @@ class CoordinatorService:
                 return Totals(), 0
             machine = self._board.machine
             return copy.deepcopy(machine.ledger.head.totals), machine.queue_depth()
+
+
+def _first_take(settings: ServiceSettings) -> Log:
+    if settings.temporary and settings.shared:  # Otherwise the folder is the driver's.
+        Path(settings.log).parent.mkdir(mode=0o700, exist_ok=True)
+    return open_log(settings.log, settings.owner, durable=not settings.temporary)
