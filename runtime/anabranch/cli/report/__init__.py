@@ -10,6 +10,7 @@ from anabranch.cli.report.survey import survey
 from anabranch.cli.source import json_option, log_argument, reading
 from anabranch.cli.terminal import print_json, say
 from anabranch.cli.wording import counted, printable
+from anabranch.log import redact
 
 
 @click.command()
@@ -44,7 +45,7 @@ def report(target: str, output: Path, last: int, as_json: bool) -> None:
             os.path.exists(it) and output.samefile(it) for it in log_files
         ):
             raise click.BadParameter("that is the log itself. Name another file.", param_hint="-o")
-        data = survey(source, last)
+        data = survey(source, redact(target), last)
     try:
         output.touch(0o600)
         output.write_bytes(render(data))

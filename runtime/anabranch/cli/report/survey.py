@@ -62,7 +62,7 @@ class Survey(Struct):
     branches: list[BranchRow]
 
 
-def survey(source: Source, most_branches: int) -> Survey:
+def survey(source: Source, location: str, most_branches: int) -> Survey:
     diagnosis, count = Diagnosis(), 0
     latest: deque[Record] = deque(maxlen=most_branches)
     for record in source.above_floor(source.reader.records()):
@@ -72,7 +72,7 @@ def survey(source: Source, most_branches: int) -> Survey:
     totals = Stats.of(source.head.totals)
     advice = [(each.evidence, each.remedy, each.example) for each in diagnosis.advice()]
     return Survey(
-        location=printable(source.reader.location),
+        location=printable(location),
         floor=source.head.floor,
         revision=source.head.revision,
         figures=figures(totals),
