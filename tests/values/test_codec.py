@@ -143,7 +143,7 @@ def test_sharing_and_the_decimal_context_do_not_count():
 
 def test_bytes_do_not_depend_on_the_process_and_need_no_heavy_import():
     script = (
-        "import sys; from anabranch.model import codec, describe, large, operations\n"
+        "import sys; from anabranch.model.values import codec, describe, large, operations\n"
         "print(codec.encode({'a', 'b', 'c', 'd', frozenset('xyz'), (1, 'q')}).hex())\n"
         "assert not {'numpy', 'pydantic'} & set(sys.modules)"
     )

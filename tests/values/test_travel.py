@@ -150,7 +150,8 @@ def test_what_scripts_commonly_define_reaches_a_worker(tmp_path):
 
 def test_importing_loads_nothing_heavy():
     source = (
-        "import sys; from anabranch.model import travel, classes, code, fingerprint, resource;"
+        "import sys; from anabranch.model.shipping import travel, classes, code, resource;"
+        "from anabranch.model.identity import fingerprint;"
         "print({'pydantic', 'numpy', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True).strip() == "set()"

@@ -15,8 +15,8 @@ from anabranch.state.views import Overlay, View, is_unmerged
 
 if TYPE_CHECKING:
     from anabranch.branch.branch import Branch
+    from anabranch.branch.calls import StepCall
     from anabranch.branch.children import Family
-    from anabranch.branch.steps import StepCall
 
 CURRENT_BRANCH: ContextVar[Branch | None] = ContextVar("anabranch_branch", default=None)
 CURRENT_STEP: ContextVar[StepCall | None] = ContextVar("anabranch_step", default=None)

@@ -59,43 +59,54 @@ class Branch(Parent, MutableMapping[str, Any]):
         return attempt
 
     def __getitem__(self, key: str) -> Any:
-        value = self._open.value(check_key(key), _MISSING)
+        value = self.get(key, _MISSING)
         if value is _MISSING:
             raise KeyError(key)
         return value
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self._open.value(check_key(key), default)
+        attempt = self._open
+        with attempt.lock:
+            return attempt.value(check_key(key), default)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._open.set_value(check_key(key), value)
+        attempt = self._open
+        with attempt.lock:
+            attempt.set_value(check_key(key), value)
 
     def __delitem__(self, key: str) -> None:
-        if key not in self:
-            raise KeyError(key)
-        self._attempt.write(check_key(key), None)
+        with self._attempt.lock:
+            if key not in self:
+                raise KeyError(key)
+            self._attempt.write(check_key(key), None)
 
     def __contains__(self, key: object) -> bool:
-        return self._open.exists(check_key(key))
+        with self._attempt.lock:
+            return self._open.exists(check_key(key))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._open.keys(""))
+        return iter(self._keys(""))
 
     def __len__(self) -> int:
-        return len(self._open.keys(""))
+        return len(self._keys(""))
+
+    def _keys(self, prefix: str) -> list[str]:
+        with self._attempt.lock:
+            return self._open.keys(check_key(prefix, "prefix"))
 
     def __bool__(self) -> bool:
         """Always true, so that `if b:` does not depend on every key."""
         return True
 
     def clear(self) -> None:
-        for key in list(self):
-            self._attempt.write(key, None)
+        with self._attempt.lock:
+            for key in self._keys(""):
+                self._attempt.write(key, None)
 
     def scan(self, prefix: str = "") -> dict[str, Any]:
         """The keys under the prefix, in order, with their values."""
-        attempt = self._open
-        return {key: attempt.value(key, None) for key in attempt.keys(check_key(prefix, "prefix"))}
+        with self._attempt.lock:
+            return {key: self._attempt.value(key, None) for key in self._keys(prefix)}
 
     def at_least(self, key: str, n: float | Decimal) -> bool:
         """Whether the number (0 if absent) is at least `n`. Only the answer must stay the same."""
@@ -106,7 +117,8 @@ class Branch(Parent, MutableMapping[str, Any]):
         return self._bound(key, n, False)
 
     def _bound(self, key: str, n: float | Decimal, at_least: bool) -> bool:
-        answer = self._open.bound(check_key(key), encode_limit(n), at_least)
+        with self._attempt.lock:
+            answer = self._open.bound(check_key(key), encode_limit(n), at_least)
         if answer is None:
             raise UsageError(f"{key!r} is not a number, so it has no bound")
         return answer
@@ -115,17 +127,21 @@ class Branch(Parent, MutableMapping[str, Any]):
         """Add to the number as it is at the merge."""
         if operations.within(codec.encode(n), codec.encode(0), True) is None:
             raise UsageError(f"add takes a number, not {n!r:.80}")
-        self._open.defer_value(check_key(key), operations.ADD, n)
+        self._defer(key, operations.ADD, n)
 
     def append(self, key: str, item: Any) -> None:
         """Append to the list as it is at the merge."""
-        self._open.defer_value(check_key(key), operations.APPEND, item)
+        self._defer(key, operations.APPEND, item)
 
     def patch(self, key: str, fields: Mapping[Any, Any]) -> None:
         """Set these fields of the dict as it is at the merge. It conflicts field by field."""
         if not isinstance(fields, Mapping):
             raise UsageError(f"patch takes a dict of fields, not {fields!r:.80}")
-        self._open.defer_value(check_key(key), operations.PATCH, dict(fields))
+        self._defer(key, operations.PATCH, dict(fields))
+
+    def _defer(self, key: str, kind: int, operand: Any) -> None:
+        with self._attempt.lock:
+            self._open.defer_value(check_key(key), kind, operand)
 
     def after_commit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
         """Call `fn(*args)` once the top-level branch has merged: in order, at least once."""

@@ -1,4 +1,4 @@
-"""Two more ordinary branch functions: merging a branch that was in its caller's hands, and `revert`."""
+"""Two more ordinary branch functions: the merge of a held branch, and `revert`."""
 
 from __future__ import annotations
 

@@ -42,7 +42,7 @@ class Family:
 
     def __init__(self, parent: Attempt) -> None:
         self.parent = parent
-        self.lock = threading.RLock()
+        self.lock = parent.lock
         self.children: dict[str, Child[Any]] = {}
         self.held: list[Attempt] = []  # Those in the parent's own hands.
         self._occurrences: Counter[bytes] = Counter()
@@ -111,7 +111,8 @@ class Child(Handle[T_co]):
     ) -> None:
         """Without a `call` it is in its parent's hands, and gets its proposal by `deliver`."""
         self.id, self._outcome = id, None
-        self.family, self.options, self._call, self._after = family, options, call, after
+        self.family, self.options, self._call = family, options, call
+        self._after: Child[Any] | None = after
         self.view = self._truth = family.parent.preview()
         self.proposal: Proposal | None = None
         self.finished = Latch()
@@ -151,7 +152,7 @@ class Child(Handle[T_co]):
             self._after._drafted.subscribe(self._start_on_draft)
 
     def _start_on_draft(self) -> None:
-        draft = self._after and self._after._draft
+        draft = self._after._draft if self._after else None
         if draft is not None and not self.attempts:
             self.run(Overlay(self.view, draft))
 
@@ -191,7 +192,7 @@ class Child(Handle[T_co]):
         self._cut_short(Ending("failed", capture(late)), at_once=True)
 
     def _on_draft(self, changes: dict[str, Stored]) -> None:
-        inherited = self._after and self._after._draft
+        inherited = self._after._draft if self._after else None
         self._draft = (inherited or {}) | changes
         self._drafted.set()
 

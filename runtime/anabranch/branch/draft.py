@@ -7,6 +7,7 @@ that it learns from its own writes is.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from threading import RLock
 from typing import Any
 
 from anabranch.model.errors import LimitError
@@ -25,6 +26,7 @@ class Draft:
 
     def __init__(self, view: View, blobs: large.Blobs) -> None:
         self.view, self._blobs = view, blobs
+        self.lock = RLock()  # Held by callers, since a branch may be shared by threads.
         self.reads: dict[str, Stored] = {}
         self.checks: dict[object, Check] = {}
         self.changes: dict[str, Stored] = {}  # With the result of `operations` on this view.

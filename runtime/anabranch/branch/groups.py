@@ -1,14 +1,14 @@
-"""`best_of`, `race` and `gather`. Each is an ordinary branch function whose children are the tasks."""
+"""`best_of`, `race` and `gather`. Each is an ordinary branch function with children."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, Generic, TypeVar
 
 from anabranch.branch.attempt import Attempt, Unmerged
+from anabranch.branch.calls import current_attempt
 from anabranch.branch.children import CANCELLED, Child, Family
-from anabranch.branch.steps import current_attempt
 from anabranch.client.waiting import BLOCKING, Latch, drive
 from anabranch.model.errors import UsageError
 from anabranch.model.outcome import ABSENT, Cause
@@ -56,7 +56,7 @@ def best_of(
         attempt.interrupt(_distinct([cause for found in causes.values() for cause in found]))
     viable = {index: it for index, it in enumerate(children) if _proposal(it).ending is None}
     if not viable:
-        _reject("no candidate is left", children)
+        raise _rejection("no candidate is left", children)
     if critic is None:
         winner = max(viable.values(), key=lambda child: _score(child, score))
     else:
@@ -87,7 +87,7 @@ def race(_: object, members: bytes, replays: bool) -> Any:
     for child in children:
         if not child.ended:
             attempt.observe(_proposal(child))
-    _reject("no task could merge", children)
+    raise _rejection("no task could merge", children)
 
 
 def gather(_: object, members: bytes) -> list[Any]:
@@ -166,13 +166,13 @@ def _score(child: Child[Any], score: Callable[[Any], Any] | None) -> Any:
     return (points == points, points)  # NaN ranks last.
 
 
-def _reject(reason: str, children: list[Child[Any]]) -> NoReturn:
+def _rejection(reason: str, children: list[Child[Any]]) -> Unmerged:
     for child in children:
         child.end(_proposal(child).ending or _LOST)
     errors = [
         f"task {index}: {child.outcome().error!r:.300}" for index, child in enumerate(children)
     ]
-    raise Unmerged(Ending("rejected", Failure("Reject", f"{reason}: {'; '.join(errors[:4])}")))
+    return Unmerged(Ending("rejected", Failure("Reject", f"{reason}: {'; '.join(errors[:4])}")))
 
 
 def _distinct(causes: list[Mismatch]) -> list[Mismatch]:

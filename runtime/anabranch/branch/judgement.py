@@ -40,7 +40,7 @@ class Rules:
 
     @cached_property
     def _listed(self) -> list[Rule | Invariant]:
-        return travel.loads(self._pickled) if self._pickled else []  # type: ignore[no-any-return]
+        return travel.loads(self._pickled) if self._pickled else []
 
     @cached_property
     def _rules(self) -> list[Rule]:
@@ -50,9 +50,11 @@ class Rules:
 
     @cached_property
     def _tests(self) -> list[tuple[str, str, Callable[[Any], object]]]:
-        checks = [(rule.prefix, "check", rule.check) for rule in self._rules if rule.check]
-        schemas = [rule for rule in self._rules if rule.schema is not None]
-        return [(rule.prefix, "schema", Schema(rule.schema)) for rule in schemas] + checks  # type: ignore[operator,no-any-return]
+        schemas = (rule for rule in self._rules if rule.schema is not None)
+        return [
+            *((rule.prefix, "schema", Schema(rule.schema)) for rule in schemas),
+            *((rule.prefix, "check", rule.check) for rule in self._rules if rule.check),
+        ]
 
     @cached_property
     def _invariants(self) -> list[Invariant]:

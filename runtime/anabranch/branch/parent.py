@@ -69,7 +69,7 @@ class Parent(ABC):
         critic: Callable[[list[groups.Candidate[T]]], Any] | None = None,
         **options: Unpack[TaskOptions],
     ) -> Handle[T]:
-        """Run all from one snapshot, and merge the highest `score(value)` or the critic's choice."""
+        """Run all from one snapshot, and merge the best by `score(value)` or by the critic."""
         check_settings("best_of", {"score": score, "critic": critic})
         if score is not None and critic is not None:
             raise UsageError("best_of takes a score or a critic, not both")
@@ -81,7 +81,7 @@ class Parent(ABC):
         return self._group(groups.race, tasks, (options.get("on_stale") != "report",), options)
 
     def gather(self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]) -> Handle[list[T]]:
-        """Run all side by side, and merge them in one revision as if run in order, or not at all."""
+        """Run all side by side, and merge all or none, in one revision, as if run in order."""
         return self._group(groups.gather, tasks, (), options)
 
     def _group(

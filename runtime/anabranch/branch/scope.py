@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from anabranch.client.waiting import Latch, Mode
@@ -23,14 +22,17 @@ class Scope:
     runs = 0  # How often its root's id has ended unmerged.
     durable = False  # Its root has a given id, so its steps go to disk.
     budgets: dict[str, Cost] = {}  # Its own and its ancestors', by id. Replaced, never changed.
+    _memory: Memory | None = None
 
     def __init__(self, site: Site, id: str, root: str) -> None:
         self.site, self.id, self.root = site, id, root
         self.bases: dict[str, Stored] = {}
 
-    @cached_property
+    @property
     def memory(self) -> Memory:
-        return self.site.memory_of(self.root, self.runs)
+        if self._memory is None:
+            self._memory = self.site.memory_of(self.root, self.runs)
+        return self._memory
 
     def newest(self, attempt: Attempt, *, confirmed: bool) -> View:
         """The state that the attempt would merge into now; if `confirmed`, by asking."""

@@ -62,7 +62,7 @@ class Link:
         self._outbox: list[Upward] = []
         self._codes = CodeTable()
         self._replies: requests.Reorderer[requests.Reply] = requests.Reorderer()
-        self._connection = self._sent = self._flying = 0
+        self._connection = self._incarnation = self._sent = self._flying = 0
         self._due = self._listen_at = self._sent_at = self._retry_at = 0.0
         self._posted = False
         self._failing_since: float | None = None
@@ -156,13 +156,15 @@ class Link:
         self._flying += 1
         self._sent += 1
         heard = 0 if self._outbox else self.heard  # It vouches for all that was posted before.
-        return requests.Frame(self._name, self._connection, self._sent - 1, heard, messages)
+        return requests.Frame(
+            self._name, self._connection, self._sent - 1, heard, messages, self._incarnation
+        )
 
     def _answered(self, frame: requests.Frame, reply: requests.Reply) -> None:
         if frame.connection != self._connection or self.error is not None:
             return
         self._flying -= 1
-        self._failing_since = None
+        self._failing_since, self._incarnation = None, reply.incarnation
         for ready in self._replies.accept(reply.number, reply):
             if ready.messages:
                 for listener in self._listeners:

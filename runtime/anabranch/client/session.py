@@ -187,7 +187,7 @@ class Session:
         """A view that compaction respects for as long as it is referred to."""
         token = next(self._numbers)
         view = RemoteView(
-            self.link, *self.link.ask(requests.Pin(self.job, token, revision), _TWO_INTS)
+            self.link, *self.link.ask(requests.Pin(self.job, token, revision), tuple[int, int])
         )
         self._pins[token] = view.revision
         weakref.finalize(view, self._unpin, token).atexit = False
@@ -315,9 +315,9 @@ class Session:
             handle = self.unfinished.pop(verdict.id, None)
             if handle is None:
                 continue
-            handle._outcome = outcome = Outcome(verdict, self.blobs)
+            handle._outcome = Outcome(verdict, self.blobs)
             options = handle._submit and handle._submit.options
-            if options and options.id is not None and outcome.merged:
+            if options and options.id is not None and handle._outcome.merged:
                 if len(self._recent_ids) >= _RECENT_IDS_MAX:
                     self._recent_ids.clear()
                 self._recent_ids[verdict.id] = options.arguments
@@ -341,6 +341,3 @@ class Session:
                 self._wake(handle)
             for latch in self.joined, self.idle, self.left:
                 latch.set()
-
-
-_TWO_INTS = tuple[int, int]

@@ -33,7 +33,7 @@ from anabranch.model.records import (
 )
 from anabranch.model.shipping.code import Code
 
-# An attempt that was judged, for its span: the branch, the attempt, and the verdict if it was final.
+# For a merge's span: the branch, the attempt, and the verdict if it was final.
 Judged = tuple[str, AttemptRecord, Verdict | None]
 
 

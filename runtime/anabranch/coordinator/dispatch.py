@@ -1,5 +1,6 @@
 """Decides which worker gets each task, and when. Nothing here is needed for safety."""
 
+import math
 from collections import deque
 
 from anabranch.coordinator.roster import Job, Task, Worker
@@ -59,16 +60,16 @@ def _dispatch_general(job: Job, queue: deque[Task], workers: list[Worker]) -> No
             pace = job.paces.get(task.code.kind) if task.code else None
             if task.requester is not None:
                 others = [worker for worker in workers if worker is not task.requester]
-                worker, room = min(others or workers, key=_backlog), None
+                worker, room = min(others or workers, key=_backlog), math.inf
             elif pace is Pace.QUICK:
                 worker, room = first, _QUICK_BACKLOG
             elif pace is Pace.CONTENDED or (task.lane and pace is not Pace.HEAVY):
                 worker, room = first, 2 * concurrency
             elif task.home is not None:
-                worker, room = workers[home_of(task.home, len(workers))], None
+                worker, room = workers[home_of(task.home, len(workers))], math.inf
             else:
                 worker, room = min(workers, key=_backlog), 1.5 * concurrency / len(workers)
-            if room is not None and worker.backlog >= room and task.home is None:
+            if worker.backlog >= room and task.home is None:
                 return
             _assign(task, worker)
         queue.popleft()

@@ -208,7 +208,8 @@ class Ledger:
         terms, head = Term(proposal.contract), self.head
         causes = []
         if Term.EPOCH in terms and proposal.epoch != head.epoch:
-            causes.append(Mismatch("epoch", None, *map(codec.encode, (proposal.epoch, head.epoch))))
+            seen, now = codec.encode(proposal.epoch), codec.encode(head.epoch)
+            causes.append(Mismatch("epoch", None, seen, now))
         last = head.last_change
         if Term.REVISION in terms and last and (last.revision or 0) > proposal.base:
             causes.append(last)

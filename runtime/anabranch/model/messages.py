@@ -120,6 +120,7 @@ class Settings(Packed):
     concurrency: int
     budget: Cost | None
     effect_attempts: int
+    resume_effects: bool = True  # Whether it takes up what earlier jobs left pending.
 
 
 class Join(Message):
@@ -342,8 +343,8 @@ Upward: TypeAlias = (
     | Paced | Started | Drafted | Retried | Propose | Reserve | Returned | EffectDone | Drained
 )  # fmt: skip
 Downward: TypeAlias = (
-    _BothWays | Ended | Staff | Staffed | Dismiss | Left | Welcome | Feed | Slots | Resume | Refused | Opened
-    | Redrafted | Granted | RunEffect | Drain | Receipt | Spent
+    _BothWays | Ended | Staff | Staffed | Dismiss | Left | Welcome | Feed | Slots | Resume
+    | Refused | Opened | Redrafted | Granted | RunEffect | Drain | Receipt | Spent
 )  # fmt: skip
 
 # Bounds what each end of a connection remembers when a job makes new closures for ever.

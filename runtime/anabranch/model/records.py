@@ -1,6 +1,6 @@
 """What the log stores. Changing a struct here changes the log's format.
 
-Values appear in their stored form (see `anabranch.model.values.large`), with `None` for an absent key.
+Values appear in their stored form (see `values.large`), with `None` for an absent key.
 Times are seconds since 1970.
 """
 

@@ -26,11 +26,13 @@ class Frame(Request, tag="f"):
     number: int
     heard: int  # From a driver: it has every verdict up to this batch.
     messages: list[Upward]
+    incarnation: int = 0  # Of the coordinator that answered the connection's first frame.
 
 
 class Reply(Packed):
     number: int
     messages: list[Downward]
+    incarnation: int = 0
 
 
 class Greet(Request):
@@ -131,8 +133,8 @@ class Compact(Request):
 
 
 Question: TypeAlias = (
-    Greet | IsUnused | Create | SetRules | Now | Pin | Read | Scan | Count | Fetch | Revisions | Explain
-    | NameRivals | GetTotals | GetEffects | RetryEffects | Compact
+    Greet | IsUnused | Create | SetRules | Now | Pin | Read | Scan | Count | Fetch | Revisions
+    | Explain | NameRivals | GetTotals | GetEffects | RetryEffects | Compact
 )  # fmt: skip
 
 

@@ -114,12 +114,7 @@ class Task(Generic[T_co]):
 
     def options(self, **options: Unpack[TaskOptions]) -> Task[T_co]:
         """A copy with these options set."""
-        check_names("options", options, _OPTION_NAMES)
-        contract = options.get("contract")
-        if contract is not None and not isinstance(contract, Contract):
-            raise UsageError(f"contract must be an ab.Contract, not {contract!r:.80}")
-        plain = {name: value for name, value in options.items() if name not in _OURS}
-        check_settings("options", plain)
+        _check_options(options)
         return replace(self, settings={**self.settings, **options})
 
     def freeze(self) -> Call:
@@ -132,8 +127,12 @@ class Task(Generic[T_co]):
         return call
 
 
-_OPTION_NAMES = tuple(TaskOptions.__annotations__)
-_OURS = ("contract", "after")
+def _check_options(options: TaskOptions) -> None:
+    check_names("options", options, tuple(TaskOptions.__annotations__))
+    contract = options.get("contract")
+    if contract is not None and not isinstance(contract, Contract):
+        raise UsageError(f"contract must be an ab.Contract, not {contract!r:.80}")
+    check_settings("options", {k: v for k, v in options.items() if k not in ("contract", "after")})
 
 
 def freeze_options(settings: Mapping[str, Any]) -> Options:
@@ -166,5 +165,11 @@ def digest_of(value: object) -> bytes:
 
 def held_options(tag: str | None, contract: Contract | None) -> Options:
     """The options of a branch in its caller's hands."""
-    checked = Task(print).options(name="branch", tag=tag, contract=contract, on_stale="report")
-    return freeze_options(checked.settings)
+    options: TaskOptions = {
+        "name": "branch",
+        "tag": tag,
+        "contract": contract,
+        "on_stale": "report",
+    }
+    _check_options(options)
+    return freeze_options(options)

@@ -74,7 +74,8 @@ def moved(
     for check in checks:
         match check:
             case Exists(key, answer) if (get(key) is not None) != answer:
-                causes.append(Mismatch("existence", key, *map(codec.encode, (answer, not answer))))
+                seen, now = codec.encode(answer), codec.encode(not answer)
+                causes.append(Mismatch("existence", key, seen, now))
             case Bound(key) if bound_answer(check, get(key), blobs) != check.answer:
                 causes.append(Mismatch("bound", key, check.seen, get(key)))
             case Keys():

@@ -7,7 +7,7 @@ from types import CoroutineType
 from typing import TYPE_CHECKING
 
 from anabranch.branch.attempt import CURRENT_STEP
-from anabranch.branch.steps import StepCall
+from anabranch.branch.calls import StepCall
 from anabranch.client.waiting import Mode
 from anabranch.model.failure import capture
 from anabranch.model.messages import EffectDone

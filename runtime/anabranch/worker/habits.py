@@ -1,6 +1,6 @@
 """What a worker learns of each function from running it. None of it is needed for safety.
 
-A key's *family* is its place among the function's reads, so it does not matter how keys are spelled.
+A key's *family* is its place among the function's reads, however keys are spelled.
 Branches queue on a family only while its staleness wastes paid work.
 """
 

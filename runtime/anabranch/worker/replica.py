@@ -14,9 +14,9 @@ _NOTHING: HashTrieMap[str, Stored] = HashTrieMap()
 
 
 class Replica:
-    """`truth` is the newest revision fed. `head` adds this worker's proposals that are on their way.
+    """`truth` is the newest revision fed. `head` adds this worker's proposals in flight.
 
-    Running on `head` is what lets replays of a hot key chain, instead of one winning per round trip.
+    Running on `head` lets a hot key's replays chain, instead of one winning per round trip.
     """
 
     def __init__(self, first: Feed) -> None:
@@ -33,7 +33,7 @@ class Replica:
     def lay(self, owner: Hashable, changes: Mapping[str, Stored]) -> None:
         self._pending[owner] = changes
         self._unmerged = self._unmerged.update(changes)
-        self.head = Overlay(self.truth, self._unmerged)  # type: ignore[arg-type]
+        self.head = Overlay(self.truth, self._unmerged)
 
     def withdraw(self, owner: Hashable) -> None:
         """Call `refresh` next."""
@@ -51,4 +51,4 @@ class Replica:
                 changes = self._pending[owner] = redone
             unmerged.update(changes)
         self._unmerged = HashTrieMap(unmerged) if unmerged else _NOTHING
-        self.head = Overlay(self.truth, self._unmerged) if unmerged else self.truth  # type: ignore[arg-type]
+        self.head = Overlay(self.truth, self._unmerged) if unmerged else self.truth

@@ -20,7 +20,7 @@ class LoopWatchdog:
         self._moved: set[str] = set()
 
     def stuck(self, runs: Iterable[Run]) -> set[str]:
-        """The roots that wait behind a blocker. Its loop is left to it, and a new one takes over."""
+        """The roots that wait behind a blocker. It keeps its loop, and a new one takes over."""
         loop = shared_loop()
         running = asyncio.current_task(loop)
         if self._answered or running is not self._suspect:

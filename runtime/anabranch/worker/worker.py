@@ -1,4 +1,4 @@
-"""One worker: takes the coordinator's mail, and keeps its runs, replica and pool in step with it."""
+"""One worker: keeps its runs, its replica and its pool in step with the coordinator's mail."""
 
 from __future__ import annotations
 

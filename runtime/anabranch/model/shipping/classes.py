@@ -174,7 +174,7 @@ def _read_out(name: str) -> type:
 def _search(name: str) -> type:
     module, _, qualname = name.partition(":")
     reason = "this process has no such class"
-    if module not in sys.modules and "<locals>" not in qualname:
+    if "<locals>" not in qualname:  # Even if it is loaded: another thread may be halfway through.
         try:
             importlib.import_module(module)
         except Exception as error:

@@ -1,1 +1,0 @@
-from anabranch.model.values.large import *  # noqa
