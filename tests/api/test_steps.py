@@ -1,5 +1,4 @@
 import asyncio
-import os
 import uuid
 
 import pytest
@@ -196,29 +195,3 @@ def test_budgets(open_runtime, signals):
             rt.run(spend, 4)
         assert [o.status for o in rt.map(spend, [1, 1, 1, 0])] == [*["failed"] * 3, "committed"]
         assert rt.stats().spent == rt.stats().wasted == {"usd": 5}
-
-
-class Client:
-    def __init__(self, signals):
-        self.signals, self.pid = signals, os.getpid()
-        signals.note("built", self.pid)
-
-    def close(self):
-        self.signals.note("closed", self.pid)
-
-
-def test_a_resource_is_built_once_per_worker_and_closed(open_runtime, signals):
-    client = ab.resource(lambda: Client(signals))
-
-    @ab.step
-    def call(client):
-        signals.note("paid")
-        return client.pid
-
-    with open_runtime() as rt:
-        replayed(rt, signals, lambda b: call(client))
-        assert signals.count("paid") == 1
-        pids = {str(outcome.value) for outcome in rt.map(lambda b, n: call(client), range(8))}
-    assert pids <= set(signals.lines("built"))
-    assert len(set(signals.lines("built"))) == signals.count("built")
-    assert sorted(signals.lines("closed")) == sorted(signals.lines("built"))

@@ -31,13 +31,14 @@ def revert(b: Branch, revision: int) -> None:
         key, now = change.key, attempt.read(change.key)
         if change.before == change.after:
             continue
-        if now == change.after:
-            attempt.write(key, change.before)
-        elif change.added and _only_added_to(b, change):
+        adds = change.added and _only_added_to(b, change)
+        if adds:  # As an add itself, it leaves earlier adds revertible.
             before = 0 if change.before is None else large.load(change.before, attempt)
             assert change.after is not None
             attempt.defer_value(key, operations.ADD, before - large.load(change.after, attempt))
-        else:
+        if now == change.after and not (adds and attempt.changes[key] == change.before):
+            attempt.write(key, change.before)
+        elif now != change.after and not adds:
             conflicts.append(Mismatch("write", key, change.after, now))
     if conflicts:
         raise Unmerged(Ending("conflict", causes=conflicts))

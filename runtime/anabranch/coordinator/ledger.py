@@ -185,7 +185,9 @@ class Ledger:
         if key in proposal.bases and key in proposal.writes:
             ours = proposal.bases[key], proposal.writes[key]
             equal = any(operations.alike(live, value, self) for value in ours)
-            return flags | (_SAME_VALUE if equal else _RESOLVED)
+            return flags | (
+                _SAME_VALUE if equal and not proposal.phantoms & _RESOLVED else _RESOLVED
+            )
         return flags if key in proposal.writes else flags | _COMMUTED
 
     def name_rivals(self, causes: list[Mismatch]) -> list[Mismatch]:

@@ -151,6 +151,9 @@ class Machine:
         self.branches.tick()
         self.outbox.tick(now)
         self.attendance.tick(now)
+        for job in self.jobs.values():
+            for worker in job.workers:
+                worker.must_hear |= bool(worker.ended)
 
     def flush(self, now: float) -> tuple[Batch | None, dict[str, list[m.Downward]]]:
         """The batch to commit, if any, and the mail to send by peer once it is durable."""
