@@ -174,6 +174,24 @@ def test_a_doomed_branch_restarts_before_paying(rt, signals):
     assert signals.lines("paid") == ["new"]
 
 
+def test_a_branch_does_not_restart_while_another_call_is_being_paid_for(rt, signals):
+    async def branch(b):
+        b["copy"] = b.get("moves")
+        slow = model_of(signals, lambda messages: signals.pause("slow") or "done").ainvoke("slow")
+        slow = asyncio.ensure_future(slow)
+        await signals.await_("moved")
+        await model_of(signals).ainvoke("quick")
+        signals.resume("slow")
+        await slow
+
+    handle = rt.submit(branch)
+    signals.reached("slow")
+    rt.run(increment, "moves")
+    signals.note("moved")
+    handle.result()
+    assert (signals.lines("paid"), handle.outcome().attempts) == (["slow", "quick"], 2)
+
+
 def test_outside_a_branch_it_does_nothing(signals):
     model = model_of(signals)
     replies = [model.invoke("hi"), model.invoke("hi"), asyncio.run(model.ainvoke("hi"))]

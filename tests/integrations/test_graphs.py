@@ -108,11 +108,13 @@ def fan(signals, is_async):
             signals.note("started")
             signals.wait("started", 4)
             get_store().put((ab.current().id,), name, {"said": model_of(signals).invoke("hi").text})
+            ab.current().add(signals.folder, 1)
             return {"seen": [ab.current().id]}
 
         async def awaited(state):
             reply = await model_of(signals).ainvoke("hi")
             await get_store().aput((ab.current().id,), name, {"said": reply.text})
+            ab.current().add(signals.folder, 1)
             return {"seen": [ab.current().id]}
 
         return awaited if is_async else plain
@@ -129,6 +131,7 @@ def test_parallel_nodes_share_their_branch(rt, signals, run):
     assert handle.result()["seen"] == [handle.id] * 4
     written = rt.snapshot().scan(f"langgraph/{handle.id}/")
     assert len({value["said"] for value in written.values()}) == 4
+    assert rt.snapshot()[signals.folder] == 4
 
 
 def essayist(signals, is_async):
@@ -219,4 +222,19 @@ def test_a_replayed_agent_runs_its_tools_again_but_not_its_model(rt, signals, ru
     _, asking, result, last = handle.result()["messages"]
     assert (result.tool_call_id, last.text) == (asking.tool_calls[0]["id"], "done")
     assert (handle.outcome().attempts, rt.snapshot()[signals.folder]) == (2, 2)
+    assert signals.lines("paid") == ["help", "queued"]
+
+
+def test_streaming_from_a_graph_goes_through_the_cache(signals):
+    def stream(b):
+        graph = tool_user(signals, False).compile()
+        chunks = graph.stream({"messages": [("user", "help")]}, stream_mode="messages")
+        return [message.text for message, _ in chunks]
+
+    with ab.open(address="inline") as rt:
+        handle = rt.submit(stream)
+        signals.reached("answering")
+        rt.run(increment, signals.folder)
+        signals.resume("answering")
+        assert (handle.result(), handle.outcome().attempts) == (["", "queued", "done"], 2)
     assert signals.lines("paid") == ["help", "queued"]

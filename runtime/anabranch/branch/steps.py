@@ -21,8 +21,6 @@ from anabranch.model.task import Call, freeze_arguments, pack_calls, thaw_argume
 from anabranch.model.validation import check_settings
 from anabranch.model.values import codec
 
-__all__ = ["StepCall", "charge", "current_attempt", "idempotency_key", "step"]
-
 P = ParamSpec("P")
 R = TypeVar("R")
 

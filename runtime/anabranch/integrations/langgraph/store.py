@@ -6,14 +6,12 @@ An item is one key, `langgraph/LABEL/.../KEY`, which holds the item's value and 
 from __future__ import annotations
 
 import re
-import threading
 from collections.abc import Iterable
 from copy import deepcopy
 from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any, Final
 from urllib.parse import quote, unquote
-from weakref import WeakKeyDictionary
 
 from langgraph.store.base import (
     BaseStore,
@@ -28,10 +26,8 @@ from langgraph.store.base import (
 )
 from langgraph.store.memory import InMemoryStore
 
-from anabranch.branch.attempt import Attempt
 from anabranch.branch.branch import Branch, current
 from anabranch.model.errors import UsageError
-from anabranch.model.validation import check_key
 
 Namespace = tuple[str, ...]
 
@@ -39,8 +35,6 @@ _ROOT: Final = "langgraph/"
 _UNSAFE: Final = re.compile("[%/\0\ud800-\udfff]")
 # A clock would make equal writes differ, and change every prompt that shows an item.
 _TIMELESS: Final = datetime.fromtimestamp(0, UTC)
-
-_locks: WeakKeyDictionary[Attempt, threading.Lock] = WeakKeyDictionary()
 
 
 class BranchStore(BaseStore):
@@ -51,7 +45,7 @@ class BranchStore(BaseStore):
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         """As in LangGraph's own stores, a batch's reads do not see its puts."""
         branch, ops = current(), list(ops)
-        with _locks.setdefault(branch._attempt, threading.Lock()):  # Nodes run on threads.
+        with branch._attempt.lock:  # Nodes run on threads.
             results = [_answer(branch, op) for op in ops]
             for op in ops:
                 if isinstance(op, PutOp):
@@ -119,7 +113,7 @@ def _fields(namespace: Namespace, key: str, value: Any) -> dict[str, Any]:
 
 def _places(branch: Branch, labels: Iterable[str]) -> list[tuple[Namespace, str]]:
     """The namespace and key of each item under these labels, in order. No value is read."""
-    keys = branch._open.keys(check_key(_key(labels, ""), "prefix"))
+    keys = branch._keys(_key(labels, ""))
     paths = ([unquote(part, errors="surrogatepass") for part in key.split("/")[1:]] for key in keys)
     return sorted((tuple(path[:-1]), path[-1]) for path in paths)
 
