@@ -4,7 +4,7 @@ Invariant: a step with an undo is either used by the attempt that merged, or for
 transaction that stores its undo.
 """
 
-from collections import Counter
+from collections import Counter, deque
 
 from anabranch.coordinator.ledger import Ledger
 from anabranch.coordinator.outbox import Outbox
@@ -13,14 +13,18 @@ from anabranch.model.messages import Receipt, Spent, StepDone
 from anabranch.model.records import (
     MERGED,
     AttemptRecord,
+    Failure,
     Record,
     StepRecord,
     StoredStep,
+    Verdict,
     add_cost,
 )
 
 _HOT_KEYS_KEPT = 32
 _KEEPING_STEPS = ("failed", "cancelled", "stale", "conflict")
+_USED_STEPS_KEPT = 10_000
+_ORPHANED = Failure("CancelledError", "its job was taken for dead, so its steps were undone.")
 
 
 class Accounts:
@@ -28,6 +32,8 @@ class Accounts:
         self._ledger, self._outbox = ledger, outbox
         self._totals = ledger.head.totals
         self._spenders: set[Job] = set()
+        # The latest of `Record.kept`, which compaction may take while a duplicate call still runs.
+        self._used: deque[tuple[str, bytes]] = deque(maxlen=_USED_STEPS_KEPT)
 
     def step_done(self, peer: Peer, job: Job, root: Task | None, message: StepDone) -> None:
         step = message.step
@@ -45,7 +51,7 @@ class Accounts:
         if root is not None and (is_news or known is None):
             self._keep(root, step, peer, durable=bool(message.receipt))
         elif root is None and message.receipt:
-            self._settle_late(message.branch, step, job)
+            self._settle_late(message, job)
         if message.receipt:
             peer.outbox.append(Receipt(message.receipt))
 
@@ -63,11 +69,15 @@ class Accounts:
                 told.add(task.worker)
                 task.worker.outbox.append(StepDone(root.id, step, ticket=task.ticket))
 
-    def _settle_late(self, branch: str, step: StepRecord, job: Job) -> None:
+    def _settle_late(self, message: StepDone, job: Job) -> None:
         """A call finished after its branch's verdict."""
+        branch, step = message.branch, message.step
         record = self._ledger.latest(branch)
         if step.undo is not None:
-            if record is None or step.key not in record.kept:
+            # Once the record is compacted away, a step that is sent again may have been used, and
+            # undoing part of a merge is worse than missing an undo.
+            in_doubt = record is None and (message.again or (branch, step.key) in self._used)
+            if not (in_doubt or (record and step.key in record.kept)):
                 self._outbox.add_undos(branch, [step], job)
         elif record is not None and record.verdict.status in _KEEPING_STEPS:
             self._ledger.batch.steps[branch, step.key] = StoredStep(step, None)
@@ -77,6 +87,7 @@ class Accounts:
         status, used_keys = record.verdict.status, set(used)
         unused = [step for key, step in task.steps.items() if key not in used_keys]
         record.kept = [key for key in used if key in task.steps and task.steps[key].undo]
+        self._used += ((task.id, key) for key in record.kept)
         for step in unused:
             add_cost(record.wasted, step.cost)
         add_cost(self._totals.wasted, record.wasted)
@@ -91,11 +102,16 @@ class Accounts:
                 self._ledger.batch.steps[task.id, key] = None
         self._outbox.add_undos(task.id, unused, task.job)
 
-    def undo_orphans(self, job: Job) -> None:
+    def undo_orphans(self, job: Job, now: float) -> None:
         """Undo the steps of branches whose job died, and which no rerun can resume."""
         attached = self._ledger.head.jobs
         for branch, stored in self._ledger.archive.orphans().items():
             if stored[0].job not in attached:
+                # The job may yet come back, and must not merge on what has been undone.
+                verdict = Verdict(branch, "cancelled", None, attempts=0, failure=_ORPHANED)
+                record = Record(verdict, "branch", now, [])
+                self._ledger.batch.records.append(record)
+                self.count_end(record)
                 self._outbox.add_undos(branch, [each.step for each in stored], job)
                 self._ledger.batch.steps.update({(branch, each.step.key): None for each in stored})
 

@@ -67,13 +67,17 @@ class Attendance:
         """Attach or reattach a job. Give the ids among its unfinished that have in fact ended."""
         head, job = self._ledger.head, self.jobs.get(greeting.job)
         if job is None:
+            if not self._shared:  # Any other is the job of an earlier run.
+                head.jobs = {name: it for name, it in head.jobs.items() if name == greeting.job}
             job = Job(greeting.job, now, greeting.settings)
             job.heard = head.batch if greeting.heard is None else greeting.heard
             job.spent = head.jobs.setdefault(job.name, JobRecord(job.heard, head.revision)).spent
             self.jobs[job.name] = self.peers[job.name] = job
-            self._ledger.head_changed = True
-            self._outbox.adopt(job, head.jobs)
-            self._accounts.undo_orphans(job)
+            if job.settings.resume_effects:
+                self._outbox.adopt(job, head.jobs.keys() - {job.name})
+                self._accounts.undo_orphans(job, now)
+        # The write stops a coordinator that has a successor, before it wins a job back.
+        self._ledger.head_changed = True
         children.drop_all(job.children.values())
         job.outbox, job.verdicts, job.reported, job.staffed = [], [], {}, {}
         job.codes_in.codes.clear()
@@ -175,7 +179,8 @@ class Attendance:
             if task.joiners:
                 task.joiners.pop(job, None)
         for task in list(job.tasks.values()):
-            self._branches.hand_over(task)
+            if not task.ended:
+                self._branches.hand_over(task)
         for peer in [peer for peer in self.peers.values() if getattr(peer, "job", peer) is job]:
             del self.peers[peer.name]
         del self.jobs[job.name]
@@ -196,13 +201,20 @@ class Attendance:
         if self._shared and now - self._expecting_since > JOB_SILENCE_SECONDS:
             for name in self._ledger.head.jobs.keys() - self.jobs.keys():
                 del self._ledger.head.jobs[name]  # It did not come back after a restart.
+                self._pass_effects_on()
 
     def _check_job(self, job: Job, silence: float) -> None:
         if self._shared and silence > JOB_SILENCE_SECONDS:
             self._drop(job)
+            self._pass_effects_on()
         elif job.heard + 100 < self._ledger.head.batch and not (job.outbox or job.verdicts):
             # An idle job must not keep old batches from compaction.
             job.outbox.append(m.Ended(self._ledger.head.batch, []))
+
+    def _pass_effects_on(self) -> None:
+        """A job has died. Its rerun may have joined already, and would not join again."""
+        if heirs := [job for job in self.jobs.values() if job.settings.resume_effects]:
+            self._outbox.adopt(heirs[-1], self._ledger.head.jobs)
 
     def _check_worker(self, worker: Worker, silence: float) -> None:
         if worker.name in worker.job.lost_workers:

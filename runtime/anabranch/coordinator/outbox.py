@@ -6,7 +6,7 @@ A branch's effects run one at a time and in order; so do its undos.
 
 import heapq
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from hashlib import blake2b
 
 from anabranch.coordinator.dispatch import enqueue
@@ -45,11 +45,10 @@ class Outbox:
                 )
                 self._add(record, job)
 
-    def adopt(self, job: Job, attached: Iterable[str]) -> None:
-        """Have a job that has just joined run what is pending and belongs to no other."""
-        others = {*attached} - {job.name}
+    def adopt(self, job: Job, looked_after: Container[str]) -> None:
+        """Have a job run what is pending, except the effects of these jobs."""
         for effect in self.unfinished.values():
-            if effect.status == "pending" and effect.job not in others:
+            if effect.status == "pending" and effect.job not in looked_after:
                 self._add(effect, job)
 
     def abandon(self, job: Job) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from anabranch.coordinator.machine import Machine
 from anabranch.model.errors import OutcomeUnknownError
-from anabranch.model.messages import Downward, Join
+from anabranch.model.messages import Downward, Enlist, Hold, Join, Submit
 from anabranch.model.records import Batch
 from anabranch.model.requests import Frame, Reorderer, Reply
 
@@ -18,8 +18,8 @@ _LAST_MAIL_SECONDS = 10.0
 
 
 class Connection:
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, number: int, incarnation: int) -> None:
+        self.number, self._incarnation = number, incarnation
         self.frames: Reorderer[Frame] = Reorderer()
         self.mail: list[Downward] = []
         self.closed = False
@@ -41,7 +41,7 @@ class Connection:
         return newest and not (self.mail or self.closed)
 
     def reply(self) -> Reply:
-        reply, self.mail = Reply(self._replies, self.mail), []
+        reply, self.mail = Reply(self._replies, self.mail, self._incarnation), []
         self._replies += 1
         return reply
 
@@ -50,11 +50,17 @@ class Switchboard:
     def __init__(self, machine: Machine, commit: Callable[[Batch], None]) -> None:
         self.machine = machine
         self._commit = commit
+        self._incarnation = machine.ledger.head.epoch  # Each opening of the log takes a new one.
         self._connections: dict[str, Connection] = {}
         self._newest: dict[str, int] = {}  # Outlives a connection, so that it is never reopened.
+        # A returning job's first frame may be an old one that lacks branches, whose steps would be
+        # taken for unused. So its workers wait for a second frame.
+        self._unconfirmed = set(machine.ledger.head.jobs)
 
     def accept(self, frame: Frame, now: float) -> Connection | None:
         """Feed the machine. None means that the peer must start a new connection."""
+        if frame.number and frame.incarnation != self._incarnation:
+            return None  # Its first frame may have come here too, but another answered it.
         if frame.number == 0 and frame.connection > self._newest.get(frame.peer, -1):
             self._open(frame, now)
         connection = self._connections.get(frame.peer)
@@ -65,6 +71,8 @@ class Switchboard:
             self._close(frame.peer)
             return None
         connection.called_at = now
+        if frame.number:
+            self._unconfirmed.discard(frame.peer)
         for ready in connection.frames.accept(frame.number, frame):
             if ready.number and ready.peer not in self.machine.peers:
                 return None
@@ -77,15 +85,21 @@ class Switchboard:
 
     def _open(self, frame: Frame, now: float) -> None:
         greeting, attendance = frame.messages[0], self.machine.attendance
+        if isinstance(greeting, Join):
+            # The frame also takes what was posted after its greeting. If it comes late, those may
+            # have merged through a later connection.
+            greeting.unfinished = [it.id for it in frame.messages if isinstance(it, Submit | Hold)]
         if isinstance(greeting, Join) and not attendance.can_resume(greeting):
             raise OutcomeUnknownError(
                 "this job was out of touch for so long that the log was compacted past its "
                 "unfinished branches. They may have merged: give branches an id to rerun safely."
             )
+        if isinstance(greeting, Enlist) and greeting.job in self._unconfirmed:
+            return
         self.flush(now)
         if attendance.admits(frame.peer, greeting):
             self._close(frame.peer)
-            self._connections[frame.peer] = Connection(frame.connection)
+            self._connections[frame.peer] = Connection(frame.connection, self._incarnation)
             self._newest[frame.peer] = frame.connection
 
     def flush(self, now: float) -> None:
