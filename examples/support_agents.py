@@ -144,7 +144,7 @@ def support(ask: Ask, model: Model, bank: Path, b: ab.Branch, ticket: tuple[str,
         else:
             unused.remove(tool)
             news = TOOLS[tool](b, order_id, bank)
-    messages.append({"role": "user", "content": f"{news}\nTell the customer, in one sentence."})
+    messages.append({"role": "user", "content": f"{news}\nWrite the customer a short apology."})
     reply = ask(model, messages, [])
     # Every agent wants the next case number, so agents that overlap are replayed.
     b["cases"] += 1
