@@ -5,11 +5,11 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, NoReturn
 
-from anabranch.branch.draft import Draft
+from anabranch.branch.draft import Draft, OnDemand
 from anabranch.branch.scope import Scope
 from anabranch.model.errors import UsageError
 from anabranch.model.proposal import Bound, Effect, Ending, Exists, Guards, Keys, Proposal
-from anabranch.model.records import Mismatch, StepUse
+from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Mismatch, StepUse
 from anabranch.model.values import large, operations
 from anabranch.state.views import Overlay, View, is_unmerged
 
@@ -34,9 +34,13 @@ class Unmerged(BaseException):
 
 
 class Attempt(Draft):
-    wary = False  # Whether `guard` has anything to check.
-    signalled = False
-    over = False
+    effects = OnDemand(list[Effect])
+    steps = OnDemand(dict[bytes, None])  # The keys of the calls that it used.
+    uses = OnDemand(list[StepUse])
+    occurrences = OnDemand(dict[bytes, int])
+    tags = OnDemand(dict[str, str])
+    exact = OnDemand(list[str])
+
     causes: list[Mismatch] | None = None  # Set when it restarts itself as stale.
     family: Family | None = None
     guards: Guards | None = None
@@ -47,14 +51,10 @@ class Attempt(Draft):
 
     def __init__(self, scope: Scope, view: View, truth: View, number: int) -> None:
         """`truth` is `view` without what is only guessed."""
-        super().__init__(view, scope.site.blobs)
+        Draft.__init__(self, view, scope.site.blobs)
         self.scope, self.truth, self.number = scope, truth, number
-        self.effects: list[Effect] = []
-        self.steps: dict[bytes, None] = {}  # The keys of the calls that it used.
-        self.uses: list[StepUse] = []
-        self.occurrences: dict[bytes, int] = {}
-        self.tags: dict[str, str] = {}
-        self.exact: list[str] = []
+        self.wary = False  # Whether `guard` has anything to check.
+        self.signalled = self.over = False
 
     def guard(self) -> None:
         """Raise unless user code may touch the branch now."""
@@ -133,10 +133,13 @@ class Attempt(Draft):
 
     def fix_bases(self) -> None:
         """Note what each blind write replaces, unless an earlier attempt has."""
-        bases = self.scope.bases
-        for key in self.changes:
-            if key not in self.reads and key not in bases and self._replaces(key):
-                bases[key] = self.truth.get(key)
+        known = self.scope.bases
+        blind = {key: self.truth.get(key) for key in self._blind_writes() if key not in known}
+        self.scope.bases = known | blind
+
+    def _blind_writes(self) -> list[str]:
+        unread = [key for key in self.changes if key not in self.reads]
+        return unread if self.plain else list(filter(self._replaces, unread))
 
     def _replaces(self, key: str) -> bool:
         deferred = self.operations.get(key)
@@ -145,27 +148,33 @@ class Attempt(Draft):
     def conclude(self, value: bytes | None, ending: Ending | None) -> Proposal:
         self.over = self.wary = True
         view, reads, changes = self.view, self.reads, self.changes
-        proposal = Proposal(view.revision, view.epoch, reads, guards=self.guards, ending=ending)
-        if self.checks:
-            proposal.checks = list(self.checks.values())
         if ending is None:
-            proposal.writes, proposal.value, proposal.contract = changes, value, self.contract
-            if not changes.keys() <= reads.keys() or self.operations:
-                self._add_unread_writes(proposal)
-            if self.staged:
-                proposal.blobs = large.reachable(proposal.writes.values(), self.staged.get)
-            proposal.steps, proposal.effects = list(self.steps), self.effects
-            proposal.tags, proposal.exact = self.tags, self.exact
+            proposal = Proposal(view.revision, view.epoch, reads, changes, value)
+            proposal.contract = self.contract
+            if not changes.keys() <= reads.keys():
+                self.fix_bases()
+                proposal.bases = {key: self.scope.bases[key] for key in self._blind_writes()}
+        else:
+            proposal = Proposal(view.revision, view.epoch, reads, ending=ending)
+        proposal.guards = self.guards
+        if not self.plain:
+            self._add_the_rest(proposal)
         if type(view) is Overlay:
             proposal.guessed = bool(
-                proposal.writes or proposal.operations or proposal.scanned()
-            ) or any(is_unmerged(view, key) for key in proposal.observed())
+                (changes and ending is None)
+                or proposal.scanned()
+                or any(is_unmerged(view, key) for key in proposal.observed())
+            )
         return proposal
 
-    def _add_unread_writes(self, proposal: Proposal) -> None:
-        self.fix_bases()
-        if self.operations:
-            proposal.operations = self.operations
-            proposal.writes = {k: v for k, v in self.changes.items() if k not in self.operations}
-        blind = (key for key in self.changes if key not in self.reads and self._replaces(key))
-        proposal.bases = {key: self.scope.bases[key] for key in blind}
+    def _add_the_rest(self, proposal: Proposal) -> None:
+        proposal.checks = list(self.checks.values()) or NO_ITEMS
+        if proposal.ending is not None:
+            return
+        if deferred := self.operations:
+            proposal.operations = deferred
+            proposal.writes = {k: v for k, v in self.changes.items() if k not in deferred}
+        if self.staged:
+            proposal.blobs = large.reachable(proposal.writes.values(), self.staged.get)
+        proposal.steps, proposal.effects = list(self.steps) or NO_ITEMS, self.effects or NO_ITEMS
+        proposal.tags, proposal.exact = self.tags or NO_ENTRIES, self.exact or NO_ITEMS

@@ -59,20 +59,31 @@ class Branch(Parent, MutableMapping[str, Any]):
         return attempt
 
     def __getitem__(self, key: str) -> Any:
-        value = self.get(key, _MISSING)
+        attempt = self._attempt
+        if attempt.wary:
+            attempt.guard()
+        with attempt.lock:
+            value = attempt.value(check_key(key), _MISSING)
         if value is _MISSING:
             raise KeyError(key)
         return value
 
     def get(self, key: str, default: Any = None) -> Any:
-        attempt = self._open
-        with attempt.lock:
-            return attempt.value(check_key(key), default)
+        with self._attempt.lock:
+            return self._open.value(check_key(key), default)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        attempt = self._open
+        attempt = self._attempt
+        if attempt.wary:
+            attempt.guard()
         with attempt.lock:
             attempt.set_value(check_key(key), value)
+
+    def update(self, other: Any = (), /, **more: Any) -> None:
+        for key, value in (
+            other if type(other) is dict and not more else dict(other, **more)
+        ).items():
+            self[key] = value
 
     def __delitem__(self, key: str) -> None:
         with self._attempt.lock:
@@ -157,7 +168,7 @@ class Branch(Parent, MutableMapping[str, Any]):
         child: Child[Any] = Child(family, family.name_child("branch", b"\0"), options, None, None)
         child.attempts = 1
         attempt = Attempt(HeldScope(parent.scope, child.id), child.view, child.view, 1)
-        attempt.staged = parent.staged
+        attempt.staged.update(parent.staged)
         family.held.append(attempt)
 
         async def merge(mode: Mode) -> Outcome[Any]:

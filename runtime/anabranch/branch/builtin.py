@@ -18,7 +18,8 @@ _Held = tuple[Proposal, list[StepUse], str | None]
 def adopt(b: Branch, packed: bytes) -> None:
     """Runs on the held branch's own snapshot, so that it is judged like any other."""
     attempt = b._attempt
-    proposal, attempt.uses, attempt.broken = msgspec.msgpack.decode(packed, type=_Held)
+    proposal, uses, attempt.broken = msgspec.msgpack.decode(packed, type=_Held)
+    attempt.uses += uses
     if isinstance(attempt.view, RemoteView):
         attempt.view.known.update(proposal.reads | proposal.bases)
     attempt.absorb(proposal, None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from threading import RLock
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from anabranch.model.errors import LimitError
 from anabranch.model.limits import PROPOSAL_BYTES_MAX
@@ -18,22 +18,39 @@ from anabranch.model.values import codec, large, operations
 from anabranch.state.rebase import bound_answer
 from anabranch.state.views import Overlay, View, overlaid_keys
 
+T = TypeVar("T")
+
+
+class OnDemand(Generic[T]):
+    """A collection that most attempts never need. Making one clears the draft's `plain` flag."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, draft: Draft, owner: type) -> T:
+        draft.plain = False
+        return vars(draft).setdefault(self._name, self._make())  # type: ignore[no-any-return]
+
 
 class Draft:
+    checks = OnDemand(dict[object, Check])
+    operations = OnDemand(dict[str, list[Operation]])
+    staged = OnDemand(dict[bytes, bytes])
+    # Mutable values in the user's hands, each with its encoding when last seen.
+    _objects = OnDemand(dict[str, tuple[Any, bytes]])
     turnstile: Callable[[str], None] | None = None  # Called before user code first reads a key.
     broken: str | None = None  # Why a deferred operation cannot apply to this very snapshot.
-    _size = 0
 
     def __init__(self, view: View, blobs: large.Blobs) -> None:
         self.view, self._blobs = view, blobs
         self.lock = RLock()  # Held by callers, since a branch may be shared by threads.
         self.reads: dict[str, Stored] = {}
-        self.checks: dict[object, Check] = {}
         self.changes: dict[str, Stored] = {}  # With the result of `operations` on this view.
-        self.operations: dict[str, list[Operation]] = {}
-        self.staged: dict[bytes, bytes] = {}
-        # Mutable values in the user's hands, each with its encoding when last seen.
-        self._objects: dict[str, tuple[Any, bytes]] = {}
+        self.plain = True  # It has only read and set immutable values.
+        self._size = 0
 
     # A draft is the `Blobs` of its own large values.
 
@@ -46,7 +63,7 @@ class Draft:
     # In users' values.
 
     def value(self, key: str, default: Any) -> Any:
-        if key in self._objects:
+        if not self.plain and key in self._objects:
             return self._objects[key][0]
         if self.turnstile is not None and key not in self.reads and key not in self.changes:
             self.turnstile(key)
@@ -60,8 +77,8 @@ class Draft:
         return value
 
     def set_value(self, key: str, value: Any) -> None:
-        raw = codec.encode(value, f"the value of {key!r}")
-        held = self._objects.get(key)
+        raw = codec.encode(value, "" if type(value) is int else f"the value of {key!r}")
+        held = None if self.plain else self._objects.get(key)
         if held is not None and held[1] == raw:
             self.write(key, self.read(key))  # Its bytes may differ from `raw`, if it is pickled.
         else:
@@ -82,7 +99,7 @@ class Draft:
 
     def sync(self) -> None:
         """Turn changes made in place into writes."""
-        for key in list(self._objects):
+        for key in () if self.plain else list(self._objects):
             self._sync(key)
 
     def _sync(self, key: str) -> None:
@@ -93,7 +110,9 @@ class Draft:
             self._objects[key] = value, raw
 
     def _store(self, key: str, raw: bytes) -> None:
-        self.grow(len(raw) + len(key))
+        self._size += len(raw) + len(key)
+        if self._size > PROPOSAL_BYTES_MAX:
+            self._recount(len(raw))
         self.write(key, large.stow(raw, self))
 
     # In stored values.
@@ -102,7 +121,7 @@ class Draft:
         if key not in self.changes:
             stored = self.reads[key] = self.view.get(key)
             return stored
-        if key in self.operations:
+        if not self.plain and key in self.operations:
             self.reads[key] = self.view.get(key)
         return self.changes[key]
 
@@ -135,9 +154,8 @@ class Draft:
 
     def write(self, key: str, stored: Stored) -> None:
         self.changes[key] = stored
-        if self.operations:
+        if not self.plain:
             self.operations.pop(key, None)
-        if self._objects:
             self._objects.pop(key, None)
 
     def defer(self, key: str, kind: int, operand: bytes) -> None:
@@ -165,9 +183,11 @@ class Draft:
 
     def grow(self, size: int) -> None:
         self._size += size
-        if self._size <= PROPOSAL_BYTES_MAX:
-            return
-        # Overwritten values were counted too, so count again before refusing.
+        if self._size > PROPOSAL_BYTES_MAX:
+            self._recount(size)
+
+    def _recount(self, size: int) -> None:
+        """Overwritten values were counted too, so count again before refusing `size` more."""
         self.staged = large.reachable(self.changes.values(), self.staged.get)
         parts = (*self.changes, *self.changes.values(), *self.staged.values())
         self._size = size + sum(len(part) for part in parts if part)

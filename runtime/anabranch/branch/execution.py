@@ -33,9 +33,7 @@ async def perform(
             value = await (value if function.is_async else mode.finish(value))
         if attempt.wary:
             attempt.check_signal()
-        if attempt.family is None:
-            attempt.sync()
-        else:
+        if not attempt.plain or attempt.family is not None:
             await gather_in(attempt, mode)
         raw = codec.encode(value, "the branch's return value")
         ending = judge(attempt)

@@ -92,7 +92,8 @@ class Rules:
             nonlocal after
             if after is None:
                 after = Draft(view, blobs)
-                after.changes, after.operations = changes, deferred
+                after.changes = changes
+                after.operations.update(deferred)
             return after
 
         for key, stored in changes.items():

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from anabranch.client.waiting import Latch, Mode
 from anabranch.model import requests
-from anabranch.model.records import Cost, Mismatch, Stored
+from anabranch.model.records import NO_ENTRIES, Cost, Mismatch, Stored
 from anabranch.state.views import View
 
 if TYPE_CHECKING:
@@ -21,12 +21,12 @@ class Scope:
     depth = 0
     runs = 0  # How often its root's id has ended unmerged.
     durable = False  # Its root has a given id, so its steps go to disk.
-    budgets: dict[str, Cost] = {}  # Its own and its ancestors', by id. Replaced, never changed.
+    budgets: dict[str, Cost] = NO_ENTRIES  # Its own and its ancestors', by id.
+    bases: dict[str, Stored] = NO_ENTRIES  # What its blind writes replace.
     _memory: Memory | None = None
 
     def __init__(self, site: Site, id: str, root: str) -> None:
         self.site, self.id, self.root = site, id, root
-        self.bases: dict[str, Stored] = {}
 
     @property
     def memory(self) -> Memory:

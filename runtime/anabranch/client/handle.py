@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterable
 from functools import partial
@@ -17,7 +16,7 @@ T_co = TypeVar("T_co", covariant=True)
 H = TypeVar("H", bound="Handle[Any]")
 
 
-class Handle(ABC, Generic[T_co]):
+class Handle(Generic[T_co]):
     """A running branch. `await handle` gives its value."""
 
     __slots__ = ("_outcome", "id")
@@ -39,9 +38,9 @@ class Handle(ABC, Generic[T_co]):
     def done(self) -> bool:
         return self._poll() is None
 
-    @abstractmethod
     def cancel(self) -> None:
         """Ask that the branch not merge. It may be too late, and the outcome will tell."""
+        raise NotImplementedError
 
     def __await__(self) -> Generator[Any, None, T_co]:
         outcome = self._outcome or (yield from self._ended(AWAITING, None).__await__())
@@ -53,9 +52,9 @@ class Handle(ABC, Generic[T_co]):
     def __reduce__(self) -> NoReturn:
         raise TravelError("a handle stays with its parent. Pass its result, or use after=handle.")
 
-    @abstractmethod
     def _poll(self) -> Latch | None:
         """Take the branch as far as it goes without waiting. Give what to wait for, if anything."""
+        raise NotImplementedError
 
     async def _wait(self, latch: Latch, mode: Mode, timeout: float | None) -> bool:
         return await mode.wait(latch, timeout)

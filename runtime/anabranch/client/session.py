@@ -131,8 +131,7 @@ class Session:
         with self.lock:
             if self.error is not None or self._leave is not None:
                 self.check_open()
-            if after is not None:
-                self._check_after(after, given)
+            before = None if after is None else self._check_after(after, given)
             if given is not None and (same := self._check_id(given, call)) is not None:
                 return same
             handle = held[0] if held else Submitted(self, given or self.new_id())
@@ -140,8 +139,7 @@ class Session:
             handle._submit, handle._code = submit, call.code
             if held is not None:
                 submit.base = held[1].revision, held[1].epoch
-            if isinstance(after, Submitted):
-                handle._after = after
+            handle._after = before
             if self._telemetry is not None:
                 name = (options and options.name) or call.code.name
                 handle._span = self._telemetry.branch(handle.id, name)
@@ -209,7 +207,7 @@ class Session:
         del self._pins[token]
         self._unpinned.append(token)
 
-    def _check_after(self, after: Handle[Any], given: str | None) -> None:
+    def _check_after(self, after: Handle[Any], given: str | None) -> Submitted[Any]:
         if not isinstance(after, Submitted) or after._session is not self:
             raise UsageError(f"after takes a handle from the same parent, not {after!r:.80}")
         before = after if given in self.unfinished else None
@@ -217,6 +215,7 @@ class Session:
             if before.id == given:
                 raise UsageError(f"a cycle of after: {given!r} would wait for itself")
             before = before._after
+        return after
 
     def _check_id(self, given: str, call: Call) -> Submitted[Any] | None:
         """Refuse at once what the coordinator is known to refuse, and join what is running."""

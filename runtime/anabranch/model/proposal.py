@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import IntFlag
 from typing import Literal, TypeAlias
 
-from anabranch.model.records import Failure, Mismatch, Packed, Stored
+from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Failure, Mismatch, Packed, Stored
 
 # A deferred operation on one key: its kind (see `operations`) and its encoded operand.
 Operation: TypeAlias = tuple[int, bytes]
@@ -67,24 +67,26 @@ class Effect(Packed):
     call: bytes
 
 
-class Proposal(Packed):
+class Proposal(Packed, array_like=False, omit_defaults=True):
     """An attempt's output. With an `ending` it has observations only."""
 
     base: int
     epoch: int
-    reads: dict[str, Stored] = {}
-    writes: dict[str, Stored] = {}
+    reads: dict[str, Stored] = NO_ENTRIES
+    writes: dict[str, Stored] = NO_ENTRIES
     value: bytes | None = None
     guessed: bool = False  # It saw writes that had not merged.
-    bases: dict[str, Stored] = {}  # For each key set or patched unread, the value to be replaced.
-    steps: list[bytes] = []
-    operations: dict[str, list[Operation]] = {}
-    checks: list[Check] = []
+    bases: dict[str, Stored] = (
+        NO_ENTRIES  # For each key set or patched unread, the value to be replaced.
+    )
+    steps: list[bytes] = NO_ITEMS
+    operations: dict[str, list[Operation]] = NO_ENTRIES
+    checks: list[Check] = NO_ITEMS
     guards: Guards | None = None
-    effects: list[Effect] = []
-    blobs: dict[bytes, bytes] = {}
-    tags: dict[str, str] = {}  # For keys written by children with a tag of their own.
-    exact: list[str] = []  # Reads that `same` may not excuse.
+    effects: list[Effect] = NO_ITEMS
+    blobs: dict[bytes, bytes] = NO_ENTRIES
+    tags: dict[str, str] = NO_ENTRIES  # For keys written by children with a tag of their own.
+    exact: list[str] = NO_ITEMS  # Reads that `same` may not excuse.
     contract: int = 0
     phantoms: int = 0  # Those absorbed by amending it.
     ending: Ending | None = None

@@ -7,7 +7,7 @@ Times are seconds since 1970.
 from __future__ import annotations
 
 from enum import IntFlag
-from typing import Literal, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from msgspec import Struct, field
 
@@ -22,7 +22,18 @@ CauseKind: TypeAlias = Literal[
 MERGED = frozenset({"committed", "rebased"})
 
 
-class Packed(Struct, array_like=True, omit_defaults=True, gc=False):
+def _refuse(*_: object) -> NoReturn:
+    raise AssertionError("a shared empty collection was changed")
+
+
+# Defaults that all instances share. A merge would otherwise make and free dozens of empty ones.
+NO_ITEMS: list[Any] = type("NoItems", (list,), dict.fromkeys(["append", "__iadd__"], _refuse))()
+NO_ENTRIES: dict[Any, Any] = type(
+    "NoEntries", (dict,), dict.fromkeys(["__setitem__", "__ior__", "setdefault", "update"], _refuse)
+)()
+
+
+class Packed(Struct, array_like=True, gc=False):
     """Encoded by position, so new fields go last and have a default. Never part of a cycle."""
 
 
@@ -109,8 +120,8 @@ class AttemptRecord(Packed):
     base: int
     started: float
     ended: float
-    steps: list[StepUse] = []
-    causes: list[Mismatch] = []
+    steps: list[StepUse] = NO_ITEMS
+    causes: list[Mismatch] = NO_ITEMS
     identical: bool = False  # A replay whose output equals the attempt's before it.
     span: bytes | None = None  # The attempt's span, when traced.
     lost: bool = False
@@ -125,7 +136,7 @@ class Verdict(Packed):
     value: bytes | None = None
     phantoms: int = 0
     attempts: int = 1
-    causes: list[Mismatch] = []
+    causes: list[Mismatch] = NO_ITEMS
     failure: Failure | None = None
 
 
@@ -136,10 +147,10 @@ class Record(Packed):
     name: str
     time: float
     attempts: list[AttemptRecord]
-    changes: list[Change] = []
+    changes: list[Change] = NO_ITEMS
     tag: str | None = None
     wasted: Cost = {}
-    kept: list[bytes] = []  # Used steps that have an undo: a late duplicate must not run it.
+    kept: list[bytes] = NO_ITEMS  # Used steps with an undo, which a late duplicate must not run.
 
 
 class Claim(Packed):

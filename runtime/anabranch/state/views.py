@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from rpds import HashTrieMap
-
 from anabranch.model.records import Stored
 from anabranch.state.keys import KeyIndex
 
@@ -18,8 +16,9 @@ class View(Protocol):
     @property
     def get(self) -> Callable[[str], Stored]: ...
 
-    def keys(self, prefix: str) -> list[str]:
-        """Those under the prefix, in order."""
+    @property
+    def keys(self) -> Callable[[str], list[str]]:
+        """Those under a prefix, in order."""
 
 
 class Table:
@@ -40,35 +39,6 @@ class Table:
         if self.toggled:
             self._index = self._index.updated(self.toggled)
             self.toggled.clear()
-
-
-class Frozen:
-    """One revision, which never changes. The next shares all that they have in common."""
-
-    __slots__ = ("_index", "_values", "epoch", "get", "revision")
-
-    def __init__(
-        self, values: HashTrieMap[str, Any], index: KeyIndex, revision: int, epoch: int
-    ) -> None:
-        self._values, self._index, self.revision, self.epoch = values, index, revision, epoch
-        self.get: Callable[[str], Stored] = values.get
-
-    @classmethod
-    def of(cls, values: Mapping[str, Stored], revision: int, epoch: int) -> Frozen:
-        return cls(HashTrieMap(values), KeyIndex.of(values), revision, epoch)
-
-    def keys(self, prefix: str) -> list[str]:
-        return self._index.under(prefix)
-
-    def advanced(self, changes: Mapping[str, Stored], revision: int, epoch: int) -> Frozen:
-        values, index = self._values.update(changes), self._index
-        deleted = [key for key, value in changes.items() if value is None]
-        if deleted or len(values) != len(self._values):
-            present = {key: True for key in changes if key not in self._values}
-            for key in deleted:
-                values, present[key] = values.remove(key), False
-            index = index.updated(present)
-        return Frozen(values, index, revision, epoch)
 
 
 _UNTOUCHED: Any = object()

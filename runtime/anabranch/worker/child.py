@@ -27,7 +27,8 @@ class ChildRun(Run):
         order, worker = self._order, self.worker
         order.on_start()
         attempt = Attempt(self, order.view, order.truth, order.fork.attempt)
-        attempt.staged = order.staged.copy()
+        if order.staged:
+            attempt.staged.update(order.staged)
         proposal, record = await self.run_attempt(attempt, mode)
         with worker.lock:
             self.attempt = None

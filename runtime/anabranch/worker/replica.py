@@ -4,36 +4,48 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 
-from rpds import HashTrieMap
-
 from anabranch.model.messages import Feed
 from anabranch.model.records import Stored
-from anabranch.state.views import Frozen, Overlay, View
-
-_NOTHING: HashTrieMap[str, Stored] = HashTrieMap()
+from anabranch.state.versions import Versions
+from anabranch.state.views import Overlay, View
 
 
 class Replica:
     """`truth` is the newest revision fed. `head` adds this worker's proposals in flight.
 
     Running on `head` lets a hot key's replays chain, instead of one winning per round trip.
+    Hold the worker's lock to use `head`, unless it is borrowed: then it is copied on write.
     """
 
     def __init__(self, first: Feed) -> None:
-        self.truth = Frozen.of(first.changes, first.revision, first.epoch)
-        self.head: View = self.truth
+        self._versions = Versions(first.changes, first.revision, first.epoch)
+        self.truth: View = self._versions.newest
+        self.head = self.truth
         self._pending: dict[Hashable, Mapping[str, Stored]] = {}
-        self._unmerged = _NOTHING
+        self._unmerged: dict[str, Stored] = {}
+        self._borrowers = 0
 
     def advance(self, feed: Feed) -> None:
         """Call `refresh` next."""
         if (feed.revision, feed.epoch) != (self.truth.revision, self.truth.epoch):
-            self.truth = self.truth.advanced(feed.changes, feed.revision, feed.epoch)
+            self._versions.advance(feed.changes, feed.revision, feed.epoch)
+            self.truth = self._versions.newest
+
+    def borrow(self) -> View:
+        self._borrowers += 1
+        return self.head
+
+    def give_back(self, view: View) -> None:
+        """Optional, and saves a copy."""
+        if view is self.head and self._borrowers:
+            self._borrowers -= 1
 
     def lay(self, owner: Hashable, changes: Mapping[str, Stored]) -> None:
+        if self._borrowers or not self._unmerged:
+            self._unmerged, self._borrowers = self._unmerged.copy(), 0
+            self.head = Overlay(self.truth, self._unmerged)
         self._pending[owner] = changes
-        self._unmerged = self._unmerged.update(changes)
-        self.head = Overlay(self.truth, self._unmerged)
+        self._unmerged.update(changes)
 
     def withdraw(self, owner: Hashable) -> None:
         """Call `refresh` next."""
@@ -41,14 +53,15 @@ class Replica:
 
     def refresh(self, redo: Callable[[Hashable, View], Mapping[str, Stored] | None] | None) -> None:
         """Rebuild `head`. After a refusal, `redo` weeds out the proposals that built on it."""
-        unmerged: dict[str, Stored] = {}
-        so_far = Overlay(self.truth, unmerged)
-        for owner, changes in list(self._pending.items()):
-            if redo is not None:
-                if (redone := redo(owner, so_far)) is None:
-                    del self._pending[owner]
-                    continue
-                changes = self._pending[owner] = redone
-            unmerged.update(changes)
-        self._unmerged = HashTrieMap(unmerged) if unmerged else _NOTHING
-        self.head = Overlay(self.truth, self._unmerged) if unmerged else self.truth
+        self._unmerged, self._borrowers = {}, 0
+        head = Overlay(self.truth, self._unmerged)
+        if redo is None:
+            for changes in self._pending.values():
+                self._unmerged.update(changes)
+        else:
+            owners, self._pending = self._pending, {}
+            for owner in owners:
+                if (redone := redo(owner, head)) is not None:
+                    self._pending[owner] = redone
+                    self._unmerged.update(redone)
+        self.head = head if self._unmerged else self.truth

@@ -14,6 +14,7 @@ from anabranch.branch.attempt import Attempt
 from anabranch.model.messages import Pace, home_of
 from anabranch.model.records import AttemptRecord, Mismatch, Stored
 from anabranch.state.rebase import moved
+from anabranch.state.views import View
 from anabranch.worker.habits import PAID_SECONDS, Suspicion
 from anabranch.worker.run import Run
 
@@ -33,6 +34,9 @@ class Thrifty(Run):
     _suspicion: Suspicion | None = None
     _spared: bytes | None = None  # The call that the last early restart was meant to save.
     _restarts_help = True
+
+    def peek(self) -> View:
+        raise NotImplementedError
 
     def may_restart(self) -> bool:
         raise NotImplementedError
@@ -55,8 +59,8 @@ class Thrifty(Run):
             self.excuse_setback()
         self._spared = None
         if self._restarts_help and self._is_at_rest(attempt) and self.may_restart():
-            newest = self.newest(attempt, confirmed=False)
-            causes = moved(attempt.reads, attempt.checks.values(), newest, attempt)
+            with attempt.lock, self.worker.lock:
+                causes = moved(attempt.reads, attempt.checks.values(), self.peek(), attempt)
             if causes and not any(map(self.worker.rules.may_amend, causes)):
                 self._spared = key
                 attempt.interrupt(causes)
@@ -119,7 +123,7 @@ class Thrifty(Run):
                 if not self.worker.turns.take(key, cast("TopRun", self)):
                     if self.habit.probes():
                         return
-                elif self.newest(attempt, confirmed=False).get(key) == attempt.view.get(key):
+                elif self.peek().get(key) == attempt.view.get(key):
                     return
             self._parks += 1
             self.parked_on = key

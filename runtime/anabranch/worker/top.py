@@ -72,23 +72,28 @@ class TopRun(Thrifty):
     async def go(self, mode: Mode) -> None:
         worker = self.worker
         while True:
+            borrowed = None
             if self._proposal is None:
-                await self._attempt(mode)
+                borrowed = await self._attempt(mode)
             elif self._amending:
                 await mode.call(self._amend)
             with worker.lock:
+                if borrowed is not None:
+                    worker.replica.give_back(borrowed)
                 if self.aborted or not self._decide():
                     self.idle = True
                     worker.pool.finish(self)
                     return
 
-    async def _attempt(self, mode: Mode) -> None:
+    async def _attempt(self, mode: Mode) -> View:
+        """Gives the view that it ran on."""
         worker, follows = self.worker, self.follows
         truth: View = worker.replica.truth
         if self.base is not None:
             view = truth = worker.view_at(*self.base)
         elif self.attempts or self.habit.contended or follows is not None:
-            view = self._newest()
+            with worker.lock:
+                view, truth = self._borrow_newest(), worker.replica.truth
         else:
             view = truth
         if self.options.timeout is not None:
@@ -96,7 +101,7 @@ class TopRun(Thrifty):
                 worker.link.post(m.Started(self.ticket))
         attempt = Attempt(self, view, truth, self.attempts + 1)
         if self.guess is not None:
-            attempt.staged = self.guess.blobs.copy()
+            attempt.staged.update(self.guess.blobs)
         if self.habit.queued or self._suspicion is not None:
             self.prepare(attempt)
         proposal, self._record = await self.run_attempt(attempt, mode)
@@ -110,11 +115,18 @@ class TopRun(Thrifty):
             if self._last_output is not None:
                 self._record.identical = self._last_output == _output(proposal)
         self._proposal = self._offer = proposal
+        return view
 
-    def _newest(self) -> View:
+    def peek(self) -> View:
+        """The newest state, as far as this branch may guess. It lasts while the lock is held."""
         replica = self.worker.replica
         view = replica.truth if self._on_truth else replica.head
         return view if self.guess is None else Overlay(view, self.guess.values)
+
+    def _borrow_newest(self) -> View:
+        if not self._on_truth:
+            self.worker.replica.borrow()
+        return self.peek()
 
     def _may_replay(self, attempts: int) -> bool:
         most = self.options.max_attempts
@@ -134,7 +146,7 @@ class TopRun(Thrifty):
             return self._wait_at_gate(offer)
         if not offer.writes and offer.stands_alone(self.durable):
             return self._propose(offer, {})
-        view = self._newest() if self.follows is None else worker.replica.head
+        view = self.peek() if self.follows is None else worker.replica.head
         causes, changes = rebase(offer, view, worker.rules.terms, attempt, self._may_overwrite)
         if not causes:
             return self._propose(offer, changes)
@@ -152,7 +164,8 @@ class TopRun(Thrifty):
     def _amend(self) -> None:
         """Run `same`, `on_conflict` and rechecks, outside the lock since they are user code."""
         assert self._proposal is not None and self.attempt is not None
-        view = self._newest() if self.follows is None else self.worker.replica.head
+        with self.worker.lock:
+            view = self._borrow_newest() if self.follows is None else self.worker.replica.borrow()
         self._amending = False
         try:
             self._offer, self._findings, _ = self.worker.rules.settle(
@@ -177,7 +190,7 @@ class TopRun(Thrifty):
     def _wait_at_gate(self, offer: Proposal) -> bool:
         if self.guess is not None and not self._on_truth:
             assert self.attempt is not None
-            if causes := moved(offer.reads, offer.checks, self._newest(), self.attempt):
+            if causes := moved(offer.reads, offer.checks, self.peek(), self.attempt):
                 return self._stale(causes)
         self.worker.load_changed()
         return False
@@ -214,7 +227,7 @@ class TopRun(Thrifty):
         if not self._may_replay(self.attempts):
             return self._end(Ending("stale", causes=causes))
         record.causes = causes
-        self.worker.link.post(m.Retried(self.ticket, record, self.bases.copy()))
+        self.worker.link.post(m.Retried(self.ticket, record, self.bases))
         self._last_output = proposal and _output(proposal)
         self._proposal = self._offer = self._findings = None
         self._longest = max(self._longest, record.ended - record.started)
@@ -317,7 +330,10 @@ class TopRun(Thrifty):
     def newest(self, attempt: Attempt, *, confirmed: bool) -> View:
         if confirmed:
             self.worker.catch_up()
-        return attempt.view if self._on_truth and self.follows is not None else self._newest()
+        if self._on_truth and self.follows is not None:
+            return attempt.view
+        with self.worker.lock:
+            return self._borrow_newest()
 
     def may_restart(self) -> bool:
         return self._may_replay(self.attempts + 1) and not self._on_truth

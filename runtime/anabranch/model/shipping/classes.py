@@ -24,6 +24,7 @@ from anabranch.model.shipping.passports import distinct, namesakes, plain_name, 
 from anabranch.model.shipping.watch import Watch
 
 _names: dict[int, str] = {}  # By the id of a live class.
+_imported: dict[str, tuple[dict[str, Any], str, type]] = {}  # With where each must still be bound.
 
 
 def name_of(cls: type) -> str:
@@ -31,9 +32,15 @@ def name_of(cls: type) -> str:
 
 
 def find(name: str) -> type:
+    known = _imported.get(name)
+    if known is not None and known[0].get(known[1]) is known[2]:
+        return known[2]
     if "#" in name:
         return _read_out(name)
-    return registry.current(name) or _search(name)
+    cls = registry.current(name) or _search(name)
+    if name == plain_name(cls) and is_importable(cls):
+        _imported[name] = vars(sys.modules[cls.__module__]), cls.__qualname__, cls
+    return cls
 
 
 def version() -> int:
@@ -174,12 +181,13 @@ def _read_out(name: str) -> type:
 def _search(name: str) -> type:
     module, _, qualname = name.partition(":")
     reason = "this process has no such class"
-    if "<locals>" not in qualname:  # Even if it is loaded: another thread may be halfway through.
+    found = lookup(module, qualname)
+    if found is None and "<locals>" not in qualname:
         try:
-            importlib.import_module(module)
+            importlib.import_module(module)  # Even if loaded: a thread may be halfway through.
+            found = lookup(module, qualname)
         except Exception as error:
             reason = f"importing its module failed ({type(error).__name__}: {error})"
-    found = lookup(module, qualname)
     if cls := found if isinstance(found, type) else registry.adopt(name):
         return cls
     if len(namesakes(name)) > 1:
