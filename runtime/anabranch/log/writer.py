@@ -32,7 +32,7 @@ from anabranch.model.records import Batch, Head, RuleBook, Stamp, Stored
 # merge is then constant, and so is the time to open for each key.
 _CHECKPOINT_RATIO: Final = 2
 # A small state is not worth rewriting for less than this.
-CHECKPOINT_BYTES_MIN = 4 * 2**20
+CHECKPOINT_BYTES_MIN = 16 * 2**20
 
 
 def open_log(target: str, owner: str, *, durable: bool = True) -> Log:
