@@ -79,6 +79,7 @@ class Accounts:
             in_doubt = record is None and (message.again or (branch, step.key) in self._used)
             if not (in_doubt or (record and step.key in record.kept)):
                 self._outbox.add_undos(branch, [step], job)
+                self._ledger.batch.steps[branch, step.key] = None
         elif record is not None and record.verdict.status in _KEEPING_STEPS:
             self._ledger.batch.steps[branch, step.key] = StoredStep(step, None)
 
