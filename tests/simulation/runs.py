@@ -195,6 +195,7 @@ class TopRun(Run):
         if self._submit.base is not None:
             view = truth = yield from self.view_at(self._submit.base)
         elif self._attempts or follows is not None or self.world.chance(0.3):
+            worker.replica.borrow()
             view = self._newest()
         if self._options.timeout is not None:
             worker.post(m.Started(self.ticket))

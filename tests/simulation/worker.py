@@ -5,7 +5,7 @@ from collections import deque
 
 from anabranch.model import messages as m
 from anabranch.model import requests
-from anabranch.state.views import Frozen
+from anabranch.state.versions import Versions
 from anabranch.worker.replica import Replica
 from tests.simulation.peer import CODES, Peer
 from tests.simulation.runs import ChildRun, EffectRun, TopRun
@@ -174,6 +174,7 @@ class Worker(Peer):
         """Raises `ConnectionError` while the coordinator is down."""
         truth = self.replica.truth
         if revision == truth.revision:
-            return Frozen.of({key: truth.get(key) for key in truth.keys("")}, revision, epoch)
+            return truth
         self.world.note("read an old revision", revision)
-        return Frozen.of(self.service.current.ask(requests.Scan(revision, "")), revision, epoch)
+        values = self.service.current.ask(requests.Scan(revision, ""))
+        return Versions(values, revision, epoch).newest
