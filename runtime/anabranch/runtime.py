@@ -6,7 +6,7 @@ import warnings
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Iterator
 from functools import partial
 from types import TracebackType
-from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeAlias, TypeVar, Unpack, overload
+from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
 
 import msgspec
 
@@ -35,7 +35,6 @@ from anabranch.model.values import codec, large
 P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
-PerItem: TypeAlias = "Callable[[Branch, Item], Coroutine[Any, Any, T] | T]"
 
 # How long a runtime that is left by an exception waits for its verdicts, and then for its undos.
 _HURRIED_SECONDS = 2.0
@@ -61,16 +60,38 @@ class Runtime(Parent):
         """Submit a branch and wait for its value."""
         return self.submit(fn, *args, **kwargs).result()
 
+    @overload
     def map(
         self,
-        fn: PerItem[Item, T],
+        fn: Callable[[Branch, Item], Coroutine[Any, Any, T]],
         items: Iterable[Item],
         *,
         ordered: bool = False,
         progress: Progress | bool | None = None,
         id: str | Callable[[Item], str] | None = None,
         **options: Unpack[SharedOptions],
-    ) -> list[Outcome[T]]:
+    ) -> list[Outcome[T]]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[Branch, Item], T],
+        items: Iterable[Item],
+        *,
+        ordered: bool = False,
+        progress: Progress | bool | None = None,
+        id: str | Callable[[Item], str] | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> list[Outcome[T]]: ...
+    def map(
+        self,
+        fn: Callable[[Branch, Item], Any],
+        items: Iterable[Item],
+        *,
+        ordered: bool = False,
+        progress: Progress | bool | None = None,
+        id: str | Callable[[Item], str] | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> list[Outcome[Any]]:
         """Run `fn(b, item)` for each item, and give the outcomes in the items' order.
 
         With `ordered`, the result is that of a plain loop. `progress` is `True` for a bar, or a
@@ -78,16 +99,38 @@ class Runtime(Parent):
         """
         return drive(self._mapper(fn, id, ordered, options).run(items, progress, BLOCKING))
 
+    @overload
     async def amap(
         self,
-        fn: PerItem[Item, T],
+        fn: Callable[[Branch, Item], Coroutine[Any, Any, T]],
         items: Iterable[Item] | AsyncIterable[Item],
         *,
         ordered: bool = False,
         progress: Progress | bool | None = None,
         id: str | Callable[[Item], str] | None = None,
         **options: Unpack[SharedOptions],
-    ) -> list[Outcome[T]]:
+    ) -> list[Outcome[T]]: ...
+    @overload
+    async def amap(
+        self,
+        fn: Callable[[Branch, Item], T],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = False,
+        progress: Progress | bool | None = None,
+        id: str | Callable[[Item], str] | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> list[Outcome[T]]: ...
+    async def amap(
+        self,
+        fn: Callable[[Branch, Item], Any],
+        items: Iterable[Item] | AsyncIterable[Item],
+        *,
+        ordered: bool = False,
+        progress: Progress | bool | None = None,
+        id: str | Callable[[Item], str] | None = None,
+        **options: Unpack[SharedOptions],
+    ) -> list[Outcome[Any]]:
         """`map`, for async callers."""
         return await self._mapper(fn, id, ordered, options).run(items, progress, AWAITING)
 

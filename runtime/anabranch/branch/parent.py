@@ -21,7 +21,8 @@ T = TypeVar("T")
 
 AsyncFunction: TypeAlias = "Callable[Concatenate[Branch, P], Coroutine[Any, Any, T]]"
 Function: TypeAlias = "Callable[Concatenate[Branch, P], T]"
-Member: TypeAlias = "Task[T] | Callable[[Branch], Coroutine[Any, Any, T] | T]"
+AsyncMember: TypeAlias = "Task[T] | Callable[[Branch], Coroutine[Any, Any, T]]"
+Member: TypeAlias = "Task[T] | Callable[[Branch], T]"
 
 
 @overload
@@ -61,6 +62,16 @@ class Parent(ABC):
             raise UsageError("a task has its arguments already. Give them to ab.task(fn, ...).")
         return self._start(fn.freeze(), fn.settings.get("after"))
 
+    @overload
+    def best_of(
+        self,
+        tasks: Iterable[AsyncMember[T]],
+        *,
+        score: Callable[[T], Any] | None = None,
+        critic: Callable[[list[groups.Candidate[T]]], Any] | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Handle[T]: ...
+    @overload
     def best_of(
         self,
         tasks: Iterable[Member[T]],
@@ -68,7 +79,15 @@ class Parent(ABC):
         score: Callable[[T], Any] | None = None,
         critic: Callable[[list[groups.Candidate[T]]], Any] | None = None,
         **options: Unpack[TaskOptions],
-    ) -> Handle[T]:
+    ) -> Handle[T]: ...
+    def best_of(
+        self,
+        tasks: Iterable[Member[Any]],
+        *,
+        score: Callable[[Any], Any] | None = None,
+        critic: Callable[[list[groups.Candidate[Any]]], Any] | None = None,
+        **options: Unpack[TaskOptions],
+    ) -> Handle[Any]:
         """Run all from one snapshot, and merge the best by `score(value)` or by the critic."""
         check_settings("best_of", {"score": score, "critic": critic})
         if score is not None and critic is not None:
@@ -76,11 +95,27 @@ class Parent(ABC):
         replays = options.get("on_stale") != "report"
         return self._group(groups.best_of, tasks, (score, critic, replays), options)
 
-    def race(self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]) -> Handle[T]:
+    @overload
+    def race(
+        self, tasks: Iterable[AsyncMember[T]], **options: Unpack[TaskOptions]
+    ) -> Handle[T]: ...
+    @overload
+    def race(self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]) -> Handle[T]: ...
+    def race(self, tasks: Iterable[Member[Any]], **options: Unpack[TaskOptions]) -> Handle[Any]:
         """Merge the first that can merge, and cancel the rest."""
         return self._group(groups.race, tasks, (options.get("on_stale") != "report",), options)
 
-    def gather(self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]) -> Handle[list[T]]:
+    @overload
+    def gather(
+        self, tasks: Iterable[AsyncMember[T]], **options: Unpack[TaskOptions]
+    ) -> Handle[list[T]]: ...
+    @overload
+    def gather(
+        self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]
+    ) -> Handle[list[T]]: ...
+    def gather(
+        self, tasks: Iterable[Member[Any]], **options: Unpack[TaskOptions]
+    ) -> Handle[list[Any]]:
         """Run all side by side, and merge all or none, in one revision, as if run in order."""
         return self._group(groups.gather, tasks, (), options)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from hashlib import blake2b
@@ -116,6 +117,12 @@ class Task(Generic[T_co]):
         """A copy with these options set."""
         _check_options(options)
         return replace(self, settings={**self.settings, **options})
+
+    def __repr__(self) -> str:
+        given = [getattr(self.fn, "__name__", None) or repr(self.fn), *map(reprlib.repr, self.args)]
+        given += (f"{name}={reprlib.repr(value)}" for name, value in self.kwargs.items())
+        options = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
+        return f"ab.task({', '.join(given)})" + (options and f".options({options})")
 
     def freeze(self) -> Call:
         call = freeze_call(self.fn, self.args, self.kwargs)

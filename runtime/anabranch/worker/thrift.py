@@ -34,6 +34,7 @@ class Thrifty(Run):
     _suspicion: Suspicion | None = None
     _spared: bytes | None = None  # The call that the last early restart was meant to save.
     _restarts_help = True
+    _step_seconds = 0.0  # The most that one of its attempts has spent in steps.
 
     def peek(self) -> View:
         raise NotImplementedError
@@ -72,7 +73,8 @@ class Thrifty(Run):
     def went_stale(self, attempt: Attempt, causes: list[Mismatch], record: AttemptRecord) -> None:
         self.habit.met_contention()
         suspicion = Suspicion.of(attempt, causes, record.ended - record.started)
-        if attempt.uses:
+        self._step_seconds = max(self._step_seconds, attempt.step_seconds)
+        if attempt.uses or self._spared is not None:
             self._suspicion = suspicion
         elif suspicion.bare_seconds > PAID_SECONDS and self.habit.pace is not Pace.QUICK:
             self._found_waste(suspicion, None)
@@ -83,7 +85,9 @@ class Thrifty(Run):
         suspicion, self._suspicion = self._suspicion, None
         assert suspicion is not None
         bare_seconds = record.ended - record.started - attempt.step_seconds
-        if min(bare_seconds, suspicion.bare_seconds) > PAID_SECONDS:
+        # A queue makes the steps wait too, so it must save more time than they take.
+        worth_saving = max(PAID_SECONDS, self._step_seconds, attempt.step_seconds)
+        if min(bare_seconds, suspicion.bare_seconds) > worth_saving:
             self._found_waste(suspicion, None)
         elif suspicion.steps <= attempt.steps.keys():
             self.habit.acquit(suspicion.families)

@@ -1,0 +1,82 @@
+"""The scheduler, by what it pays and replays. Its speed is measured in tests/benchmarks."""
+
+import threading
+import time
+
+import pytest
+
+import anabranch as ab
+from tests.support import increment, put
+
+
+@ab.step
+def rewrite(text):
+    time.sleep(0.01)  # The paid call.
+    return text + 1
+
+
+def test_branches_queue_on_a_value_that_feeds_a_paid_call(open_runtime):
+    def edit(b, key):
+        b[key] = rewrite(b.get(key, 0))
+
+    with open_runtime(concurrency=8) as rt:
+        rt.map(edit, ["one", "other"] * 40)
+        assert dict(rt.snapshot()) == {"one": 40, "other": 40}
+        assert rt.stats().steps_run < 120  # Racing would pay about four times for each.
+
+
+def test_branches_do_not_queue_on_a_counter_beside_a_paid_call(open_runtime, signals):
+    @ab.step
+    def quote(wave):
+        signals.note(wave)
+        signals.wait(wave, 16)  # Only sixteen at once get past this.
+
+    def order(b, wave):
+        stock = b.get("stock", 0)
+        quote(wave)
+        b["stock"] = stock - 1
+
+    with open_runtime() as rt:
+        for wave in "first", "second":
+            assert all(outcome.merged for outcome in rt.map(order, [wave] * 16))
+        assert (rt.snapshot()["stock"], rt.stats().steps_run) == (-32, 32)
+
+
+def test_replays_of_a_hot_key_chain(open_runtime):
+    with open_runtime() as rt:
+        values = [outcome.value for outcome in rt.map(increment, ["n"] * 2000)]
+        assert sorted(values) == list(range(1, 2001))
+        assert rt.stats().replays < 2000
+
+
+@pytest.mark.parametrize("count", [2, 128])
+def test_siblings_on_unrelated_keys_are_never_replayed(open_runtime, signals, count):
+    def sibling(b, n):
+        b[f"out/{n}"] = b["shared"]
+        signals.pause("read")
+
+    with open_runtime(initial={"shared": 0}, concurrency=count + 1) as rt:
+        handles = [rt.submit(sibling, n) for n in range(count)]
+        signals.reached("read", count)
+        rt.compact()
+        rt.run(put, "shared", 0)
+        signals.resume("read")
+        assert {(h.outcome().status, h.outcome().attempts) for h in handles} == {("rebased", 1)}
+
+
+def test_threads_may_share_a_branch():
+    def work(b):
+        def count(n):
+            for step in range(300):
+                b.add("total", 1)
+                b[f"key/{n}/{step}"] = len(b.scan("other/"))
+
+        threads = [threading.Thread(target=count, args=(n,)) for n in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return b["total"], len(b)
+
+    with ab.open(address="inline") as rt:
+        assert rt.run(work) == (1200, 1201)
