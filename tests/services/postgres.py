@@ -19,7 +19,7 @@ class PostgresServer:
 
     def __init__(self, **settings):
         self.password = secrets.token_hex(12)
-        self._programs = _programs()
+        self.program_folder = _programs()
         self._numbers = itertools.count(1)
         self._folder = Path(tempfile.mkdtemp(prefix="anabranch-postgres-"))
         self._data = self._folder / "data"
@@ -92,7 +92,7 @@ class PostgresServer:
 
     def _run(self, program, *arguments):
         done = subprocess.run(
-            [self._programs / program, *arguments, "--pgdata", self._data],
+            [self.program_folder / program, *arguments, "--pgdata", self._data],
             user=self._account,
             group=self._account,
             extra_groups=[] if self._account else None,
@@ -105,7 +105,7 @@ class PostgresServer:
             raise RuntimeError(f"{program}: {done.stderr}{log.read_text() if log.exists() else ''}")
 
 
-def _programs():
+def program_folder():
     # Debian keeps the server's programs off PATH.
     found = shutil.which("initdb") or max(
         Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None
