@@ -35,8 +35,9 @@ from anabranch.worker.worker import Worker
 
 _ARGUMENTS = (
     "log", "address", "name", "initial", "rules", "workers", "concurrency", "budget",
-    "runtime_env", "effect_attempts",
+    "runtime_env", "effect_attempts", "resume_effects",
 )  # fmt: skip
+_RAYS_COPY = "/runtime_resources/working_dir_files/"
 
 
 def open(
@@ -51,6 +52,7 @@ def open(
     budget: Mapping[str, float] | None = None,
     runtime_env: Mapping[str, Any] | None = None,
     effect_attempts: int = 8,
+    resume_effects: bool = True,
     **unknown: Never,
 ) -> Runtime:
     """Open a state and its log. Use the result in a `with` or `async with` block.
@@ -73,7 +75,9 @@ def open(
     job, target, tracing = secrets.token_hex(5), _locate(log), telemetry.settings()
     path = target or os.path.join(tempfile.gettempdir(), f"anabranch-{job}", "log.db")
     service = ServiceSettings(path, job, target is None, name is not None, tracing)
-    settings = Settings(concurrency, as_cost(budget) if budget else None, effect_attempts)
+    settings = Settings(
+        concurrency, as_cost(budget) if budget else None, effect_attempts, resume_effects
+    )
 
     host = _host(address, name, workers, concurrency, runtime_env, pinned=not is_url(path))
     recorder = telemetry.start("driver", tracing)
@@ -122,7 +126,15 @@ def _locate(log: str | os.PathLike[str] | None) -> str | None:
         raise UsageError(
             f"{target.partition('://')[0]}:// is no log. Give a path or postgresql://."
         )
-    return target if is_url(target) else os.path.realpath(os.path.expanduser(target))
+    if is_url(target):
+        return target
+    path = os.path.realpath(os.path.expanduser(target))
+    if _RAYS_COPY in path and not os.path.exists(path):
+        raise UsageError(
+            f"the log {target} would be in Ray's temporary copy of the job's folder, and be lost "
+            "with it. Give an absolute path on this node, or a postgresql:// URL."
+        )
+    return path
 
 
 def _host(

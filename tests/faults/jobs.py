@@ -11,9 +11,9 @@ from tests.faults.work import booking, order, slow_notice, submit_orders
 from tests.support import PATIENCE, increment, put
 
 
-def half_done(log, signals):
+def half_done(log, signals, address="local", name=None):
     """Gets to where there is one of everything for a rerun to pick up."""
-    with ab.open(log, address="local", workers=1) as rt:
+    with ab.open(log, address=address, name=name, workers=1) as rt:
         for handle in submit_orders(rt, signals, range(3)):
             handle.result()
         rt.run(lambda b: b.after_commit(slow_notice, signals))

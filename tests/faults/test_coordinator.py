@@ -74,22 +74,28 @@ def test_a_coordinator_gone_for_good_leaves_the_outcome_unknown_and_undoes_nothi
     assert signals.count("released") == 0
 
 
-def test_a_full_disk_stops_the_job_and_keeps_all_that_was_acknowledged(tmp_path):
+@pytest.mark.parametrize("name", [None, "shared"])
+def test_a_full_disk_stops_the_job_and_keeps_all_that_was_acknowledged(name, tmp_path):
     log, acknowledged = tmp_path / "state.db", {}
     with (
         pytest.raises(ab.OutcomeUnknownError, match=r"state\.db is out of space.*Free some space"),
-        open_on_ray(log) as rt,
+        open_on_ray(log, name=name) as rt,
     ):
-        coordinator().rlimit(psutil.RLIMIT_FSIZE, (1_000_000, 1_000_000))
+        process = coordinator()
+        roomy = process.rlimit(psutil.RLIMIT_FSIZE)
+        process.rlimit(psutil.RLIMIT_FSIZE, (1_000_000, roomy[1]))
         for number in range(100):
             value = os.urandom(50_000)
             rt.run(put, f"k{number}", value)
             acknowledged[f"k{number}"] = value
 
     assert acknowledged
-    with open_on_ray(log) as rt:
+    if name is not None:
+        process.rlimit(psutil.RLIMIT_FSIZE, roomy)
+    with open_on_ray(log, name=name) as rt:
         assert dict(rt.snapshot()) == acknowledged
         rt.run(put, "more", 1)
+        rt.shutdown()
 
 
 def test_a_log_in_use_is_refused_but_can_be_backed_up(tmp_path):

@@ -53,7 +53,7 @@ def test_a_killed_job_resumes_its_branches_effects_and_undos(log, signals):
     [
         (jobs.stuck, "local", signal.SIGINT, -signal.SIGINT),
         (jobs.stuck, "local", signal.SIGTERM, 143),
-        (jobs.stuck_unclosed, "local", signal.SIGTERM, 143),
+        (jobs.stuck_unclosed, "inline", signal.SIGTERM, 143),
         (jobs.stuck_unclosed, "inline", signal.SIGINT, -signal.SIGINT),
         (jobs.stuck_async, "inline", signal.SIGINT, -signal.SIGINT),
         (jobs.stuck_async, "inline", signal.SIGTERM, 143),

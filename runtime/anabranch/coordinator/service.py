@@ -62,7 +62,7 @@ class CoordinatorService:
         self._log: Log | None = None
         self._take_log: Callable[[], Log] = partial(_first_take, settings)
         self._board: Switchboard | None = None
-        self._failure: Failure | None = None  # Set once, when the coordinator stops for good.
+        self._failure: Failure | None = None  # Why it stopped. Only a new job restarts it.
         self._unreachable: Failure | None = None
         self._has_served = False
         self._closed = threading.Event()
@@ -157,6 +157,8 @@ class CoordinatorService:
     def _answer(self, question: requests.Question) -> object:
         if isinstance(question, requests.IsUnused):
             return self._failure is not None or not self._has_served
+        if isinstance(question, requests.Greet) and self._failure and self._has_served:
+            self._restart()
         if self._log is None:
             if isinstance(question, requests.Greet) and self._unreachable and not self._failure:
                 raise LogError(self._unreachable.message)
@@ -206,6 +208,12 @@ class CoordinatorService:
         except Exception as error:
             self._stop(error)
 
+    def _restart(self) -> None:
+        """A named coordinator may outlive the cause of its failure, such as a full disk."""
+        if not self._closed.is_set():
+            self._failure = None
+            self._open()
+
     def _start(self, log: Log, resumed: bool) -> None:
         machine = Machine(log, time.time(), resumed=resumed, shared=self._settings.shared)
         if self._telemetry is not None:
@@ -231,9 +239,7 @@ class CoordinatorService:
     def _tick(self) -> None:
         while not self._closed.wait(_TICK_SECONDS if self._log else _REOPEN_SECONDS):
             with self._lock:
-                if self._failure is not None:
-                    return
-                if self._log is None:
+                if self._log is None and self._failure is None:
                     self._open()
                 self._advance(tick=True)
 
