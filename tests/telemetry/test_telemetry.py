@@ -13,7 +13,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from opentelemetry.util._once import Once
 
 from anabranch import telemetry
 from anabranch.model.records import (
@@ -30,12 +29,6 @@ from tests.telemetry.collector import Collector, decode_spans
 
 PATIENCE = 30
 EFFECT = EffectRecord("e1", "b", 0, "effect", "notify", b"secret call", "job")
-
-
-@pytest.fixture(autouse=True)
-def no_global_provider(monkeypatch):
-    monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)
-    monkeypatch.setattr(trace, "_TRACER_PROVIDER_SET_ONCE", Once())
 
 
 @pytest.fixture
@@ -415,6 +408,19 @@ def test_a_collector_that_hangs_holds_up_neither_close_nor_exit(collector):
     """
     ended = python(script, collector.settings | {"OTEL_EXPORTER_OTLP_TIMEOUT": "600"})
     assert "when the runtime closed" in ended.stderr
+
+
+def test_roles_in_one_process_wait_for_a_hanging_collector_once(collector, caplog, monkeypatch):
+    monkeypatch.setattr(outbox, "GIVEN_UP_SECONDS", 3600)
+    monkeypatch.setattr(outbox, "_given_up_at", {})
+    collector.gate.clear()
+    settings = collector.settings | {"OTEL_EXPORTER_OTLP_TIMEOUT": "3600"}
+    first, second = (telemetry.start("worker", settings) for _ in range(2))
+    run_branch(first)
+    run_branch(second)
+    first.close(0.01)
+    second.close(3600)
+    assert caplog.text.count("had not taken them all") == 1
 
 
 def test_an_applications_flush_that_hangs_does_not_hold_up_close():

@@ -19,7 +19,7 @@ _COMPRESSIONS: Final = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compressi
 class GrpcSender(Sender):
     def __init__(self, settings: Mapping[str, str], signal: Signal) -> None:
         super().__init__(settings, signal)
-        scheme, _, rest = self._endpoint.rpartition("://")
+        scheme, _, rest = self.endpoint.rpartition("://")
         target = rest.partition("/")[0]
         if scheme == "http" or (not scheme and self._option("INSECURE").lower() == "true"):
             self._channel = grpc.insecure_channel(target)

@@ -1,6 +1,8 @@
 """Spans that wait for the collector, in bounded memory, and the thread that sends them."""
 
+import math
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Final, TypeAlias
@@ -20,6 +22,11 @@ SLICE_SPANS: Final = 64
 REQUEST_BYTES: Final = 1 << 20
 # About 300,000 of our spans. Past it, the oldest request is dropped with a warning.
 REQUESTS_MAX: Final = 64
+# Inline, a runtime closes an outbox for each worker in turn. Once one has given up on a collector,
+# those that close this soon afterwards do not wait for it again.
+GIVEN_UP_SECONDS: Final = 2.0
+
+_given_up_at: Final[dict[str, float]] = {}  # By endpoint.
 
 
 class Outbox:
@@ -47,9 +54,13 @@ class Outbox:
         self._wake.set()
 
     def close(self, timeout: float) -> None:
-        self._thread.join(timeout)
+        endpoint = self._sender.endpoint
+        if time.monotonic() > _given_up_at.get(endpoint, -math.inf) + GIVEN_UP_SECONDS:
+            self._thread.join(timeout)
+            if self._thread.is_alive():
+                _given_up_at[endpoint] = time.monotonic()
+                self._sender.warn("it had not taken them all when the runtime closed")
         if self._thread.is_alive():
-            self._sender.warn("it had not taken them all when the runtime closed")
             with self._lock:
                 self._seal()
                 self._requests.clear()

@@ -39,7 +39,7 @@ class Sender(ABC):
         self.closing = threading.Event()  # Once it is set, nothing is retried.
         self._signal = signal
         self._option = partial(option, settings, signal)
-        self._endpoint = self._option("ENDPOINT")
+        self.endpoint = self._option("ENDPOINT")
         self._shared = not settings.get(f"OTEL_EXPORTER_OTLP_{signal.upper()}_ENDPOINT")
         self._headers = dict(parse_env_headers(self._option("HEADERS"), liberal=True))
         self._compression = self._option("COMPRESSION").strip().lower()
@@ -73,7 +73,7 @@ class Sender(ABC):
                 "Anabranch dropped %s meant for %s: %s. Check the collector and "
                 "the OTEL_EXPORTER_OTLP_* variables.",
                 self._signal,
-                self._endpoint.rpartition("@")[2].partition("?")[0],  # Without credentials.
+                self.endpoint.rpartition("@")[2].partition("?")[0],  # Without credentials.
                 reason,
             )
 
@@ -82,7 +82,7 @@ class HttpSender(Sender):
     def __init__(self, settings: Mapping[str, str], signal: Signal) -> None:
         super().__init__(settings, signal)
         if self._shared:
-            self._endpoint = f"{self._endpoint.removesuffix('/')}/v1/{signal}"
+            self.endpoint = f"{self.endpoint.removesuffix('/')}/v1/{signal}"
         self._headers["content-type"] = "application/x-protobuf"
         if self._compression in _COMPRESSORS:
             self._headers["content-encoding"] = self._compression
@@ -94,7 +94,7 @@ class HttpSender(Sender):
     def _post(self, request: bytes) -> None:
         try:
             status = self._session.post(
-                self._endpoint,
+                self.endpoint,
                 _COMPRESSORS.get(self._compression, bytes)(request),
                 headers=self._headers,
                 timeout=self._timeout,
