@@ -19,7 +19,7 @@ class PostgresServer:
 
     def __init__(self, **settings):
         self.password = secrets.token_hex(12)
-        self.program_folder = _programs()
+        self._programs = program_folder()
         self._numbers = itertools.count(1)
         self._folder = Path(tempfile.mkdtemp(prefix="anabranch-postgres-"))
         self._data = self._folder / "data"
@@ -92,7 +92,7 @@ class PostgresServer:
 
     def _run(self, program, *arguments):
         done = subprocess.run(
-            [self.program_folder / program, *arguments, "--pgdata", self._data],
+            [self._programs / program, *arguments, "--pgdata", self._data],
             user=self._account,
             group=self._account,
             extra_groups=[] if self._account else None,
