@@ -12,7 +12,7 @@ def test_verify(rt):
 
     task = ab.task(increment, "k")
     assert rt.submit(task.options(verify=lambda b, value: value > 1)).outcome().status == "rejected"
-    assert "1 is too small" in str(rt.submit(task.options(verify=reject)).outcome().error)
+    assert rt.submit(task.options(verify=reject)).outcome().error.reason == "1 is too small"
     assert rt.run(task.options(verify=lambda b, value: b["k"] == value)) == 1
 
 

@@ -24,11 +24,15 @@ TABLE = {
     "*Redis, WATCH, fsync always": (
         "redis", {"tiny": "--clients 128 --procs 2", "orders": SLOW, "edits": "", "bestof": ""},
     ),
-    "*PostgreSQL, FOR UPDATE": ("postgres-lock", {"tiny": "--clients 8", "orders": SLOW, "edits": ""}),
+    "*PostgreSQL, FOR UPDATE": (
+        "postgres-lock", {"tiny": "--clients 8", "orders": SLOW, "edits": ""},
+    ),
     "PostgreSQL, SERIALIZABLE": (
         "postgres", {"tiny": "--clients 8", "orders": SLOW, "edits": "", "bestof": ""},
     ),
-    "ZODB": ("zodb", {"tiny": "--clients 1 --scale 0.3", "orders": SLOW, "edits": "", "bestof": ""}),
+    "ZODB": (
+        "zodb", {"tiny": "--clients 1 --scale 0.3", "orders": SLOW, "edits": "", "bestof": ""},
+    ),
     "Plain Ray, not durable": (
         "ray", {"tiny": "--clients 256 --scale 0.3", "orders": SLOW, "edits": "", "bestof": ""},
     ),

@@ -23,10 +23,10 @@ from tests.support import increment, put
 
 @contextmanager
 def opened(**arguments):
-    with tempfile.TemporaryDirectory() as folder:
-        with ab.open(f"{folder}/log.db", **{"address": "local", **arguments}) as rt:
-            rt.map(nap, [0.02] * 8)
-            yield rt, folder
+    arguments = {"address": "local", **arguments}
+    with tempfile.TemporaryDirectory() as folder, ab.open(f"{folder}/log.db", **arguments) as rt:
+        rt.map(nap, [0.02] * 8)
+        yield rt, folder
 
 
 def nap(b, seconds):

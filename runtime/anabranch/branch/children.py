@@ -153,8 +153,13 @@ class Child(Handle[T_co]):
 
     def _start_on_draft(self) -> None:
         draft = self._after._draft if self._after else None
-        if draft is not None and not self.attempts:
-            self.run(Overlay(self.view, draft))
+        if draft is not None:
+            self._run_unless_started(Overlay(self.view, draft))
+
+    def _run_unless_started(self, view: View) -> None:
+        with self.family.parent.scope.site.lock:
+            if not self.attempts:
+                self.run(view)
 
     def run(self, view: View) -> None:
         """Start an attempt."""
@@ -166,7 +171,9 @@ class Child(Handle[T_co]):
                 self.dismiss(at_once=True)
                 return
             self.attempts += 1
-            self.view, self.proposal, self.finished = view, None, Latch()
+            self.view, self.proposal = view, None
+            if self.finished.is_set:
+                self.finished = Latch()
             budgets = {**scope.budgets, self.id: budget} if budget else scope.budgets
             fork = Fork(
                 self.id, scope.root, scope.runs, scope.durable, scope.depth + 1, self.attempts,
@@ -274,7 +281,7 @@ class Child(Handle[T_co]):
             self.end(Ending("cancelled", Failure("CancelledError", reason)))
         elif not self.finished.is_set:
             if not self.attempts:
-                self.run(parent.preview())
+                self._run_unless_started(parent.preview())
             return self.finished
         else:
             self._merge(parent.preview(frozen=False))

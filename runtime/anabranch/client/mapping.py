@@ -124,8 +124,9 @@ def _reporter(progress: Progress | bool | None, name: str) -> Iterator[Progress 
         yield progress or None
         return
     from rich.markup import escape
+    from rich.progress import MofNCompleteColumn
     from rich.progress import Progress as Bar
 
-    with Bar() as bar:
+    with Bar(*Bar.get_default_columns(), MofNCompleteColumn()) as bar:
         row = bar.add_task(escape(name), total=None)
         yield lambda done, total: bar.update(row, completed=done, total=total)

@@ -135,6 +135,8 @@ class Session:
             if given is not None and (same := self._check_id(given, call)) is not None:
                 return same
             handle = held[0] if held else Submitted(self, given or self.new_id())
+            if handle._outcome is not None:  # It was cancelled in its caller's hands.
+                return handle
             submit = m.Submit(handle.id, call.code.digest, call.arguments, 0, options, lane=lane)
             handle._submit, handle._code = submit, call.code
             if held is not None:

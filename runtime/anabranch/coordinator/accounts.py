@@ -9,7 +9,7 @@ from collections import Counter, deque
 from anabranch.coordinator.ledger import Ledger
 from anabranch.coordinator.outbox import Outbox
 from anabranch.coordinator.roster import Job, Peer, Task
-from anabranch.model.messages import Receipt, Spent, StepDone
+from anabranch.model.messages import Receipt, Spent, StepDone, Submit
 from anabranch.model.records import (
     MERGED,
     AttemptRecord,
@@ -78,7 +78,8 @@ class Accounts:
             # undoing part of a merge is worse than missing an undo.
             in_doubt = record is None and (message.again or (branch, step.key) in self._used)
             if not (in_doubt or (record and step.key in record.kept)):
-                self._outbox.add_undos(branch, [step], job)
+                span = record.attempts[-1].span if record and record.attempts else None
+                self._outbox.add_undos(branch, [step], job, span)
                 self._ledger.batch.steps[branch, step.key] = None
         elif record is not None and record.verdict.status in _KEEPING_STEPS:
             self._ledger.batch.steps[branch, step.key] = StoredStep(step, None)
@@ -101,7 +102,8 @@ class Accounts:
             rests_on_undone = step.undo is not None or not undone.isdisjoint(step.inner)
             if rests_on_undone or (task.claim and not keeps):
                 self._ledger.batch.steps[task.id, key] = None
-        self._outbox.add_undos(task.id, unused, task.job)
+        span = task.message.span if isinstance(task.message, Submit) else None
+        self._outbox.add_undos(task.id, unused, task.job, span)
 
     def undo_orphans(self, job: Job, now: float) -> None:
         """Undo the steps of branches whose job died, and which no rerun can resume."""

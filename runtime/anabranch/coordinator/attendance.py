@@ -38,12 +38,8 @@ class Attendance:
         resumed: bool,
         shared: bool,
     ) -> None:
-        self._ledger, self._branches, self._accounts, self._outbox = (
-            ledger,
-            branches,
-            accounts,
-            outbox,
-        )
+        self._ledger, self._branches = ledger, branches
+        self._accounts, self._outbox = accounts, outbox
         self._shared = shared
         self._ticked_at = self._expecting_since = now
         self._departed: list[Job] = []
@@ -218,6 +214,7 @@ class Attendance:
         """A job has died. Its rerun may have joined already, and would not join again."""
         if heirs := [job for job in self.jobs.values() if job.settings.resume_effects]:
             self._outbox.adopt(heirs[-1], self._ledger.head.jobs)
+            self._accounts.undo_orphans(heirs[-1], self._branches.now)
 
     def _check_worker(self, worker: Worker, silence: float) -> None:
         if worker.name in worker.job.lost_workers:

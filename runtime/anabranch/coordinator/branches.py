@@ -64,7 +64,10 @@ class Branches:
 
     def admit(self, job: Job, submit: Submit, code: Code) -> None:
         task, options = self.live.get(submit.id), submit.options
-        claim = None
+        fell_in, claim = job.fallen.get(submit.id), None
+        # Its verdict is on its way. Only a given id can come again, once that has been heard.
+        if fell_in and (fell_in > self._ledger.head.batch or not (options and options.id)):
+            return
         if options is not None and options.id is not None:
             claim = task.claim if task else self._claims.get(submit.id)
             if self._answer_from_claim(job, submit, claim, live=task is not None):
@@ -74,6 +77,8 @@ class Branches:
         elif task.message is not None:
             if task.job is not job:
                 task.joiners = {**(task.joiners or {}), job: (submit, code)}
+                if submit.lane is not None:
+                    gates.keep_place(task, job, submit.lane)
             return
         task.message, task.code = submit, code
         if options is not None:
@@ -102,6 +107,7 @@ class Branches:
         if claim.arguments != submit.options.arguments:
             failure = capture(reused_id_error(submit.id))
             self._tell(job, Verdict(submit.id, "failed", None, attempts=0, failure=failure))
+            self._ledger.head_changed = True  # `fallen` counts on a batch.
             return True
         if claim.verdict is not None:
             self._tell(job, claim.verdict)
@@ -229,6 +235,7 @@ class Branches:
         self._tell(task.job, verdict)
         for job in task.joiners or ():
             self._tell(job, verdict)
+            gates.give_up_place(job, task.id)
         return self.forget(task, merged)
 
     def forget(self, task: Task, merged: bool = False) -> list[Task]:
@@ -250,9 +257,12 @@ class Branches:
         for job, (submit, code) in heirs.items():
             self.admit(job, submit, code)
         for follower in followers:
-            if follower.job is not task.job and heirs:
-                gates.follow(follower, self.live[task.id])
-                follower.awaits_draft = follower.awaits_draft and follower.worker is None
+            if follower.job is task.job or follower.ended:
+                continue
+            if task.id in self.live:
+                gates.link(self.live[task.id], follower)
+            else:
+                self.abort(follower, "cancelled", _fell(task.id))
 
     def _tell(self, job: Job, verdict: Verdict) -> None:
         job.verdicts.append(verdict)

@@ -1,20 +1,41 @@
 """Merge gates: `after`, and the order of an ordered map. A gate is open when `follows` is None."""
 
 from anabranch.coordinator.dispatch import enqueue, inherited
-from anabranch.coordinator.roster import Task
+from anabranch.coordinator.roster import Job, Task
 from anabranch.model.messages import Guess, Opened, Redrafted
 
 
 def join_lane(task: Task, lane: str) -> None:
-    task.lane = lane
-    _link(task.job.lanes.get(lane), task)
-    task.job.lanes[lane] = task
+    task.lane, lanes = lane, task.job.lanes
+    stand_in = task.job.stand_ins.get(task.id)
+    if stand_in is None or lanes.get(lane) is stand_in:
+        link(lanes.get(lane), task)
+        lanes[lane] = task
+    else:
+        followers, stand_in.followers = stand_in.followers, ()
+        link(stand_in, task)
+        for follower in followers:
+            link(task, follower)
+    give_up_place(task.job, task.id)
+
+
+def keep_place(task: Task, job: Job, lane: str) -> None:
+    """Another job runs this id, and those behind it in this job's lane must still wait for it."""
+    if task.id not in job.stand_ins:
+        stand_in = Task(task.id, job, task.age, task.oldest)
+        join_lane(stand_in, lane)
+        job.stand_ins[task.id] = stand_in
+
+
+def give_up_place(job: Job, id: str) -> None:
+    if stand_in := job.stand_ins.pop(id, None):
+        leave(stand_in, merged=False)
 
 
 def follow(task: Task, before: Task) -> None:
     task.ancestry = before.id, before.ancestry
     task.awaits_draft = before.draft is None
-    _link(before, task)
+    link(before, task)
 
 
 def drafted(task: Task, guess: Guess) -> None:
@@ -40,7 +61,7 @@ def leave(task: Task, merged: bool) -> list[Task]:
     if task.lane is None and not merged:
         return list(followers)
     for follower in followers:
-        _link(before, follower)
+        link(before, follower)
         if follower.awaits_draft:
             _release(follower)
         elif before is None and follower.worker is not None:
@@ -48,7 +69,7 @@ def leave(task: Task, merged: bool) -> list[Task]:
     return []
 
 
-def _link(before: Task | None, task: Task) -> None:
+def link(before: Task | None, task: Task) -> None:
     task.follows = before
     if before is not None:
         before.followers += (task,)

@@ -36,13 +36,16 @@ class Outbox:
             record.span = span
             self._add(record, task.job)
 
-    def add_undos(self, branch: str, steps: Iterable[StepRecord], job: Job) -> None:
+    def add_undos(
+        self, branch: str, steps: Iterable[StepRecord], job: Job, span: bytes | None = None
+    ) -> None:
         for step in sorted(steps, key=lambda step: -step.order):
             id = _effect_id(branch, step.key)
             if step.undo is not None and id not in self.unfinished:
                 record = EffectRecord(
                     id, branch, -step.order, "undo", step.name, step.undo, job.name
                 )
+                record.span = span
                 self._add(record, job)
 
     def adopt(self, job: Job, looked_after: Container[str]) -> None:

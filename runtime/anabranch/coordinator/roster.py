@@ -46,6 +46,7 @@ class Job(Peer):
         self.staffed: dict[str, int] = {}
         self.paces: dict[str, Pace] = {}
         self.lanes: dict[str, Task] = {}  # The last live branch of each ordered map.
+        self.stand_ins: dict[str, Task] = {}  # In its lanes, for ids that another job runs.
         self.verdicts: list[Verdict] = []
         self.fallen: dict[str, int] = {}  # Unmerged branches that it has not heard of, by batch.
         self.pins: dict[int, int] = {}

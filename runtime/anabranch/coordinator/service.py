@@ -65,6 +65,7 @@ class CoordinatorService:
         self._failure: Failure | None = None  # Why it stopped. Only a new job restarts it.
         self._unreachable: Failure | None = None
         self._has_served = False
+        self._totals = Totals()  # They outlive the machine, for the last export of metrics.
         self._closed = threading.Event()
         self._telemetry = telemetry.start("coordinator", settings.tracing)
         if self._telemetry is not None:
@@ -217,7 +218,7 @@ class CoordinatorService:
     def _start(self, log: Log, resumed: bool) -> None:
         machine = Machine(log, time.time(), resumed=resumed, shared=self._settings.shared)
         if self._telemetry is not None:
-            machine.branches.judged = []
+            machine.branches.judged, self._totals = [], machine.ledger.head.totals
         self._board, self._has_served = Switchboard(machine, self._commit), True
 
     def _stop(self, error: Exception) -> None:
@@ -245,10 +246,8 @@ class CoordinatorService:
 
     def _measures(self) -> tuple[Totals, int]:
         with self._lock:
-            if self._board is None:
-                return Totals(), 0
-            machine = self._board.machine
-            return copy.deepcopy(machine.ledger.head.totals), machine.queue_depth()
+            depth = self._board.machine.queue_depth() if self._board else 0
+            return copy.deepcopy(self._totals), depth
 
 
 def _first_take(settings: ServiceSettings) -> Log:

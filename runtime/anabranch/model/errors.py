@@ -27,7 +27,9 @@ class ConflictError(RealDivergenceError):
 
 
 class InvariantError(RealDivergenceError):
-    """A rule, an invariant or `verify` does not hold."""
+    """A rule, an invariant or `verify` does not hold. `reason` is what `ab.Reject` was given."""
+
+    reason = ""
 
 
 class CancelledError(AnabranchError):

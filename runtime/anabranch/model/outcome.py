@@ -151,7 +151,10 @@ class Outcome(Generic[T_co]):
             return rebuild(failure)
         kind, remedy = _REMEDIES[self.status]
         reason = failure.message if failure else f"{'; '.join(map(str, self.causes[-3:]))}."
-        return kind(f"branch {self.id!r} ended as {self.status}: {reason} {remedy}".rstrip())
+        error = kind(f"branch {self.id!r} ended as {self.status}: {reason} {remedy}".rstrip())
+        if isinstance(error, errors.InvariantError):
+            error.reason = reason
+        return error
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Outcome, (self._verdict, _NoBlobs())

@@ -18,7 +18,9 @@ class Replica:
     """
 
     def __init__(self, first: Feed) -> None:
-        self._versions = Versions(first.changes, first.revision, first.epoch)
+        # A key may have been deleted in the batch in which this worker enlisted.
+        values: dict[str, Stored] = {k: v for k, v in first.changes.items() if v is not None}
+        self._versions = Versions(values, first.revision, first.epoch)
         self.truth: View = self._versions.newest
         self.head = self.truth
         self._pending: dict[Hashable, Mapping[str, Stored]] = {}

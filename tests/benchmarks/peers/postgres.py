@@ -29,7 +29,10 @@ SETTINGS = {
     "log_min_messages": "fatal",
 }
 SELECT = "SELECT k, v FROM kv WHERE k = ANY($1::text[])"
-UPSERT = "INSERT INTO kv SELECT * FROM unnest($1::text[], $2::text[]) ON CONFLICT (k) DO UPDATE SET v = excluded.v"
+UPSERT = (
+    "INSERT INTO kv SELECT * FROM unnest($1::text[], $2::text[]) "
+    "ON CONFLICT (k) DO UPDATE SET v = excluded.v"
+)
 
 
 class Session:

@@ -86,7 +86,7 @@ class Coordinator:
         return None
 
     async def expert(self, task):
-        """Only the paid call is remote; the short transaction runs here, where it cannot conflict."""
+        """Only the paid call is remote; the short transaction runs here, free of conflicts."""
         request = answer = None
         while not self.meter.expired():
             values, versions = self.read(task.reads)
