@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 from anabranch.branch.draft import Draft, OnDemand
 from anabranch.branch.scope import Scope
 from anabranch.model.errors import UsageError
+from anabranch.model.messages import Guess
 from anabranch.model.proposal import Bound, Effect, Ending, Exists, Guards, Keys, Proposal
 from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Mismatch, StepUse
 from anabranch.model.values import large, operations
@@ -130,6 +131,10 @@ class Attempt(Draft):
         self.effects += child.effects
         self.steps.update(dict.fromkeys(child.steps))
         self.contract |= child.contract
+
+    def as_guess(self) -> Guess:
+        """Its writes, for successors to start on."""
+        return Guess(self.changes.copy(), large.reachable(self.changes.values(), self.staged.get))
 
     def fix_bases(self) -> None:
         """Note what each blind write replaces, unless an earlier attempt has."""

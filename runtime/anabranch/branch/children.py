@@ -80,7 +80,7 @@ class Family:
                 return same
             child: Child[Any] = Child(self, id, options, call, after)
             self.children[id] = child
-            child.start(stays_near or after is not None or options.verify is not None)
+            child.start(stays_near)
         return child
 
     async def gather_in(self, mode: Mode) -> None:
@@ -198,9 +198,10 @@ class Child(Handle[T_co]):
         late = TimeoutError(f"branch {self.id!r} did not end within {self.options.timeout} s")
         self._cut_short(Ending("failed", capture(late)), at_once=True)
 
-    def _on_draft(self, changes: dict[str, Stored]) -> None:
+    def _on_draft(self, guess: Guess) -> None:
+        self.family.parent.staged.update(guess.blobs)
         inherited = self._after._draft if self._after else None
-        self._draft = (inherited or {}) | changes
+        self._draft = (inherited or {}) | guess.values
         self._drafted.set()
 
     def deliver(self, proposal: Proposal, record: AttemptRecord | None) -> None:
@@ -214,7 +215,7 @@ class Child(Handle[T_co]):
             parent.uses += record.steps if record else ()
             self.finished.set()
             if proposal.ending is None and not self._drafted.is_set:
-                self._on_draft(proposal.writes)
+                self._on_draft(Guess(proposal.writes))
 
     def cancel(self) -> None:
         with self.family.lock:

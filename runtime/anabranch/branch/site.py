@@ -19,7 +19,7 @@ from anabranch.model import messages as m
 from anabranch.model.errors import AnabranchError
 from anabranch.model.failure import capture
 from anabranch.model.proposal import Ending, Proposal
-from anabranch.model.records import AttemptRecord, Cost, RuleBook, StepRecord, Stored, add_cost
+from anabranch.model.records import AttemptRecord, Cost, RuleBook, StepRecord, add_cost
 from anabranch.model.task import Call
 from anabranch.model.values import large
 from anabranch.state.views import View, unmerged
@@ -41,9 +41,9 @@ class Order:
     truth: View
     staged: dict[bytes, bytes]
     span: bytes | None
-    stays_near: bool  # Its draft or its unfinished calls matter to others in this process.
+    stays_near: bool  # Its unfinished calls matter to a replay in this process.
     on_start: Callable[[], None]
-    on_draft: Callable[[dict[str, Stored]], None]
+    on_draft: Callable[[m.Guess], None]
     on_done: Callable[[Proposal, AttemptRecord | None], None]
 
 
@@ -143,6 +143,8 @@ class Site:
                     self._spent_elsewhere, self.budget = elsewhere, budget
                 case m.ChildDone(token, proposal, attempt) if token in self._away:
                     self._away.pop(token)[1].on_done(proposal, attempt)
+                case m.ChildDrafted(token, guess) if token in self._away:
+                    self._away[token][1].on_draft(guess)
                 case m.StepDone(branch, step) if memory := self._memories.get((branch, 0)):
                     memory.learn([step])
 

@@ -201,7 +201,8 @@ class Link:
 
 def _unreachable(error: Exception) -> AnabranchError:
     return OutcomeUnknownError(
-        f"the coordinator cannot be reached: {error}. A branch without an outcome may have merged: "
+        f"the coordinator cannot be reached: {str(error).rstrip('.')}. "
+        "A branch without an outcome may have merged: "
         "look it up in the log, or submit it again under its id."
     )
 

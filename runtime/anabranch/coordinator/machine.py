@@ -119,6 +119,8 @@ class Machine:
                 self.branches.retried(task, message)
             case m.Started():
                 self.branches.started(task)
+            case m.Drafted(guess=guess) if task.requester is not None:
+                task.requester.outbox.append(m.ChildDrafted(task.id, guess))
             case m.Drafted(guess=guess):
                 gates.drafted(task, guess)
             case m.Reserve():

@@ -109,6 +109,11 @@ class ChildDone(Message):
     ticket: int = 0
 
 
+class ChildDrafted(Message):
+    id: str
+    guess: Guess
+
+
 class Cancel(Message):
     id: str
 
@@ -344,7 +349,7 @@ Upward: TypeAlias = (
 )  # fmt: skip
 Downward: TypeAlias = (
     _BothWays | Ended | Staff | Staffed | Dismiss | Left | Welcome | Feed | Slots | Resume
-    | Refused | Opened | Redrafted | Granted | RunEffect | Drain | Receipt | Spent
+    | Refused | Opened | Redrafted | ChildDrafted | Granted | RunEffect | Drain | Receipt | Spent
 )  # fmt: skip
 
 # Bounds what each end of a connection remembers when a job makes new closures for ever.

@@ -39,5 +39,5 @@ class ChildRun(Run):
 
     def drafted(self, attempt: Attempt) -> None:
         if self.options.verify is not None:
-            self._order.staged.update(attempt.staged)
-            self._order.on_draft(attempt.changes.copy())
+            with self.worker.lock:
+                self._order.on_draft(attempt.as_guess())

@@ -322,10 +322,8 @@ class TopRun(Thrifty):
 
     def drafted(self, attempt: Attempt) -> None:
         if self.options.verify is not None or (self.follows is not None and not self.in_lane):
-            changes = attempt.changes.copy()
-            draft = m.Guess(changes, large.reachable(changes.values(), attempt.staged.get))
             with self.worker.lock:
-                self.worker.link.post(m.Drafted(self.ticket, draft))
+                self.worker.link.post(m.Drafted(self.ticket, attempt.as_guess()))
 
     def newest(self, attempt: Attempt, *, confirmed: bool) -> View:
         if confirmed:

@@ -201,8 +201,13 @@ class Worker(Site):
         def report(proposal: Proposal, attempt: AttemptRecord | None) -> None:
             self.link.post(m.ChildDone(submit.id, proposal, attempt, submit.ticket))
 
+        def draft(guess: m.Guess) -> None:
+            self.link.post(m.Drafted(submit.ticket, guess))
+
         staged = fork.guess.blobs
-        return Order(call, fork, view, view, staged, submit.span, False, _pass, _pass, report)
+        return Order(
+            call, fork, view, view, staged, submit.span, False, lambda: None, draft, report
+        )
 
     def _drop(self, run: Run, at_once: bool) -> None:
         if type(run) is TopRun:
@@ -356,7 +361,3 @@ def _tell(run: TopRun, news: m.Refused | m.Opened | m.Redrafted | m.Granted) -> 
 def _still_applies(owner: Hashable, view: View) -> Mapping[str, Stored] | None:
     assert isinstance(owner, TopRun)
     return owner.still_applies(view)
-
-
-def _pass(*_: object) -> None:
-    pass
