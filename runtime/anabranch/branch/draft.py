@@ -7,8 +7,8 @@ that it learns from its own writes is.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from threading import RLock
-from typing import Any, Generic, TypeVar
+from threading import Lock, RLock
+from typing import Any, ClassVar, Generic, TypeVar, get_origin
 
 from anabranch.model.errors import LimitError
 from anabranch.model.limits import PROPOSAL_BYTES_MAX
@@ -21,21 +21,30 @@ from anabranch.state.views import Overlay, View, overlaid_keys
 T = TypeVar("T")
 
 
+_unfolding = Lock()
+
+
 class OnDemand(Generic[T]):
-    """A collection that most attempts never need. Making one clears the draft's `plain` flag."""
+    """A collection that most attempts never need. The first use of one makes them all."""
 
     def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
+        self._make = get_origin(make) or make
 
-    def __set_name__(self, owner: type, name: str) -> None:
+    def __set_name__(self, owner: type[Draft], name: str) -> None:
         self._name = name
+        owner.makers = (*owner.makers, (name, self._make))
 
     def __get__(self, draft: Draft, owner: type) -> T:
-        draft.plain = False
-        return vars(draft).setdefault(self._name, self._make())  # type: ignore[no-any-return]
+        with _unfolding:
+            if draft.plain:
+                for name, make in draft.makers:
+                    setattr(draft, name, make())
+                draft.plain = False
+        return getattr(draft, self._name)  # type: ignore[no-any-return]
 
 
 class Draft:
+    makers: ClassVar[tuple[tuple[str, Callable[[], object]], ...]] = ()
     checks = OnDemand(dict[object, Check])
     operations = OnDemand(dict[str, list[Operation]])
     staged = OnDemand(dict[bytes, bytes])

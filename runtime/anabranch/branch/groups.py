@@ -44,7 +44,7 @@ def best_of(
     replays: bool,
 ) -> Any:
     attempt, children = _start(members)
-    for child in children:
+    for child in reversed(children):  # Usually the last to finish, so one wait is enough.
         if not child.finished.is_set:
             _wait(attempt, child.finished)
     live = attempt.scope.newest(attempt, confirmed=critic is not None)

@@ -35,7 +35,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 # With this many branches out, a moment's delay in sending more costs nothing and saves calls.
 _BUSY_BRANCHES = 96
-_BUSY_SPACING_SECONDS = 0.004
+_BUSY_SPACING_SECONDS = 0.01
 _IDLE_LINGER_SECONDS = 0.5
 _STRAGGLER_SECONDS = 3.0
 _RECENT_IDS_MAX = 10_000
@@ -309,7 +309,7 @@ class Session:
         busy = out > _BUSY_BRANCHES + 2 * self.settings.concurrency
         self.link.spacing = _BUSY_SPACING_SECONDS if busy else 0.0
         expects_mail = out or self._leave or self._workers < self._host.general_workers()
-        self.link.linger = 0.0 if expects_mail else _IDLE_LINGER_SECONDS
+        self.link.linger = self.link.spacing if expects_mail else _IDLE_LINGER_SECONDS
 
     def _end(self, verdicts: list[Verdict]) -> None:
         for verdict in verdicts:

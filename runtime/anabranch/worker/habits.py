@@ -19,6 +19,7 @@ PAID_SECONDS = 0.008
 _QUICK_VOTES_NEEDED, _QUICK_VOTES_MAX = 8, 64
 _CONTENDED_FOR_RUNS = 1024
 _HEAVY_CORES = 0.7
+_HEAVY_SECONDS = 0.004  # Well above what the runtime itself adds to a branch with a few steps.
 _BLAME_MIN, _BLAME_MAX = -4, 2
 # While branches queue no waste shows, so now and then one goes ahead to see if it would be wasted.
 _PROBE_EVERY_WAITS = 40
@@ -69,6 +70,9 @@ class Habit:
             self._cpu_seconds += weight * (cpu_seconds - self._cpu_seconds)
         self._set_pace()
 
+    def is_brief(self, seconds: float) -> bool:
+        return self.pace is Pace.QUICK or 0 < self.seconds < seconds
+
     def met_contention(self) -> None:
         self.contended = _CONTENDED_FOR_RUNS
         self._set_pace()
@@ -77,7 +81,7 @@ class Habit:
         cores = self._concurrency * self._cpu_seconds / self.seconds if self.seconds else 0.0
         if self._quick_votes >= _QUICK_VOTES_NEEDED:
             self.pace = Pace.QUICK
-        elif cores > _HEAVY_CORES and self._cpu_seconds > 2 * QUICK_SECONDS:
+        elif cores > _HEAVY_CORES and self._cpu_seconds > min(_HEAVY_SECONDS, self.seconds / 4):
             self.pace = Pace.HEAVY
         elif self.contended:
             self.pace = Pace.CONTENDED

@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import deque
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from time import monotonic
@@ -35,6 +36,7 @@ class Pool:
         self._lock = lock
         self._returning: deque[tuple[Run, Latch]] = deque()
         self._idle: list[threading.Condition] = []
+        self._last_child: Run | None = None
         self._seeking = self._closed = False
         self._quick_in_a_row = self._last_taker = 0
         self._last_taken_at = 0.0
@@ -49,6 +51,14 @@ class Pool:
             self.ready.appendleft(run)
         else:
             self.ready.append(run)
+
+    def submit_child(self, run: Run) -> None:
+        """Depth first, which bounds the parents that wait, and siblings in their order."""
+        elder, self._last_child, place = self._last_child, run, 0
+        if elder is not None and elder.id.rpartition("/")[0] == run.id.rpartition("/")[0]:
+            with suppress(ValueError):
+                place = self.ready.index(elder) + 1
+        self.ready.insert(place, run)
 
     def release(self, run: Run) -> None:
         if run.holds_slot:

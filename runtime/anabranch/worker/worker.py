@@ -36,9 +36,9 @@ from anabranch.worker.watchdog import LoopWatchdog
 
 # A worker with this much in hand sends less often, which leaves the CPU to its branches.
 _BUSY_RUNS = 16
-_BUSY_SPACING_SECONDS = 0.005
-# After taking work it waits this long for a proposal to carry, before it calls only to listen.
-_LINGER_SECONDS = 0.002
+_BUSY_SPACING_SECONDS, _BACKLOG_SPACING_SECONDS = 0.003, 0.012
+# After taking brief work it waits this long for a proposal to carry, rather than call to listen.
+_LINGER_SECONDS = 0.005
 _LOAD_DELAY_SECONDS = 0.003
 _TICK_SECONDS = 0.05
 # How long closing waits for a cancelled call to finish, so that its undo can run.
@@ -138,8 +138,10 @@ class Worker(Site):
             self._fed.notify_all()
         self.wake(stirred)
         self.pool.pump()
-        self.link.linger = _LINGER_SECONDS if self._ticket != ticket else 0.0
         self._set_spacing()
+        newest = self._runs.get(self._ticket) if self._ticket != ticket else None
+        if newest is not None and newest.habit.is_brief(_LINGER_SECONDS):
+            self.link.linger = max(self.link.linger, _LINGER_SECONDS)
 
     def _receive_other(self, message: m.Downward) -> None:
         match message:
@@ -245,8 +247,11 @@ class Worker(Site):
             self.pool.ready = deque(run for run in self.pool.ready if not run.aborted)
 
     def _set_spacing(self) -> None:
-        busy = self.pool.running + self.pool.queued >= _BUSY_RUNS
-        self.link.spacing = _BUSY_SPACING_SECONDS if busy else 0.0
+        pool, link = self.pool, self.link
+        link.spacing = _BUSY_SPACING_SECONDS if pool.running >= _BUSY_RUNS else 0.0
+        if pool.queued >= _BUSY_RUNS:
+            link.spacing = _BACKLOG_SPACING_SECONDS
+        link.linger = link.spacing
 
     # For the runs, which hold the lock unless the method takes it.
 
@@ -285,14 +290,16 @@ class Worker(Site):
         self._drop(run, at_once=False)
 
     def load_changed(self) -> None:
-        self.link.flush(_LOAD_DELAY_SECONDS)
+        """Report it soon, unless there are slots to spare, in which case nobody is waiting."""
+        if len(self._runs) + self.pool.running + self.pool.queued >= self.pool.limit:
+            self.link.flush(max(self.link.spacing, _LOAD_DELAY_SECONDS))
 
     def start_child(self, order: Order) -> Stop:
         if self._belongs_elsewhere(order):
             return super().start_child(order)
         run = ChildRun(self, order)
         self._children.setdefault(run.root, set()).add(run)
-        self.pool.submit(run, first=True)
+        self.pool.submit_child(run)
         self.pool.pump()
         self.load_changed()
         return partial(self._stop_child, run)

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
+from datetime import date, timedelta
+from decimal import Decimal
+from enum import Enum
 from functools import lru_cache
-from types import FunctionType
+from pathlib import PurePath
+from re import Pattern
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, Final, NamedTuple
 
 from anabranch.model.identity.bytecode import facts_of, hash_of
@@ -38,9 +43,12 @@ _PLAIN: Final = {
     "uuid": "UUID",
 }
 
+_FIXED: Final = (tuple, BuiltinFunctionType, Enum, date, timedelta, Decimal, PurePath, Pattern)
+
 
 class Kind(NamedTuple):
     is_plain: bool
+    is_fixed: bool  # An instance never changes which parts it has.
     methods: bytes  # A digest of the code in the class's own body.
     special: frozenset[str]  # Its methods that Python calls without their being named.
 
@@ -73,7 +81,9 @@ def kind_of(cls: type) -> Kind:
         for name, member in list(vars(cls).items())
         for fn in _written_functions(member)
     )
-    return Kind(is_plain, hash_of(methods), frozenset(n for n, _ in methods if is_special(n)))
+    is_fixed = issubclass(cls, _FIXED) and (not cls.__dictoffset__ or issubclass(cls, Enum))
+    special = frozenset(name for name, _ in methods if is_special(name))
+    return Kind(is_plain, is_fixed, hash_of(methods), special)
 
 
 def _written_functions(member: Any) -> list[FunctionType]:

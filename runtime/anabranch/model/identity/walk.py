@@ -61,7 +61,16 @@ class Walk:
     A strict token refuses what it cannot compare. A lenient one keeps only plain data.
     """
 
-    __slots__ = ("_cycles", "_home", "_known", "_labels", "_owners", "_reads")
+    __slots__ = (
+        "_cycles",
+        "_home",
+        "_known",
+        "_labels",
+        "_owners",
+        "_reads",
+        "followed",
+        "is_volatile",
+    )
 
     def __init__(self, home: str | None = None) -> None:
         self._home = home
@@ -70,6 +79,13 @@ class Walk:
         self._labels: dict[int, str] = {}
         self._owners: dict[str, Any] = {}  # Classes, modules and objects whose members may be read.
         self._reads: set[str] = set()
+        self.followed: list[FunctionType] = []
+        self.is_volatile = (
+            False  # Since this was cleared, it has met data that can change in place.
+        )
+
+    def owners(self) -> tuple[Any, ...]:
+        return tuple(self._owners.values())
 
     def token(self, value: Any, strict: bool = True) -> object:
         cls = type(value)
@@ -77,6 +93,7 @@ class Walk:
             return value
         key = id(value), strict
         if known := self._known.get(key):
+            self.is_volatile |= not issubclass(cls, type | ModuleType | FunctionType)
             if known[1] is None and known[2] is None:
                 known[2] = self._cycles = self._cycles + 1
             return known[1] or ("cycle", known[2])
@@ -87,6 +104,7 @@ class Walk:
     def follow(self, fn: FunctionType, graph: Graph, prefix: str = "") -> None:
         """Adds a function to the graph. Only the first has no prefix."""
         graph.seen[id(fn)] = len(graph.seen)
+        self.followed.append(fn)
         scope = fn.__globals__
         is_ours = not prefix or self._is_ours(scope.get("__name__"), scope.get("__file__"))
         if not is_ours and is_importable(fn):
@@ -219,8 +237,12 @@ class Walk:
         return [self.token(item, strict) for item in items]
 
     def _contents(self, value: Any, cls: Any, strict: bool) -> object:
-        if cls is list or cls is tuple:
-            return cls.__name__, self._tokens(value, strict)
+        if cls is tuple:
+            return "tuple", self._tokens(value, strict)
+        if cls is list or cls is dict or cls is set:
+            self.is_volatile = True
+        if cls is list:
+            return "list", self._tokens(value, strict)
         if cls is dict:
             return "dict", self._tokens(value, strict), self._tokens(value.values(), strict)
         if cls is set or cls is frozenset:
@@ -239,6 +261,7 @@ class Walk:
             return "module", value.__name__
         if not (strict or kind_of(cls).is_plain):
             return _LEFT_OUT
+        self.is_volatile |= not kind_of(cls).is_fixed
         label = self._label(cls) if self._home is None else self.meet(cls)
         return "object", label, self._tokens(_state(value, cls), strict)
 
@@ -255,7 +278,9 @@ class Walk:
         label = self.meet(cls)
         if label not in self._owners:
             return "class", label
-        return "class", label, self._tokens(_schema(cls), strict=False)
+        was_volatile, schema = self.is_volatile, self._tokens(_schema(cls), strict=False)
+        self.is_volatile = was_volatile  # A class's fields are fixed when it is defined.
+        return "class", label, schema
 
 
 def unwrap(value: Any) -> Any:
@@ -295,6 +320,8 @@ def _state(value: Any, cls: Any) -> list[object]:
     """The parts that make an object what it is."""
     if cls is object:
         raise Incomparable("a bare `object()` has nothing but its identity")
+    if issubclass(cls, tuple) and not cls.__dictoffset__ and hasattr(cls, "_fields"):
+        return list(value)
     if issubclass(cls, Enum):
         return [value._name_, value._value_]
     if cls.__module__ in ("typing", "types") and (origin := typing.get_origin(value)):
