@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import sys
 import threading
 import traceback
 import uuid
@@ -13,6 +14,7 @@ from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from anabranch_actors.connection import Connection
+from anabranch_actors.door import Door, Lines, open_door
 from anabranch_actors.process import Surroundings, tune_collector
 
 NAMESPACE = "anabranch"
@@ -32,6 +34,8 @@ class AnabranchCoordinator:
         self._plan = plan
         self._service: Any = None
         self._building = threading.Lock()
+        node = ray.get_runtime_context().get_node_id()
+        self._door = open_door(node, self.call) if sys.platform == "linux" else None
         with contextlib.suppress(Exception):  # The first call tries again, and reports.
             self._build()
 
@@ -53,6 +57,9 @@ class AnabranchCoordinator:
             return traceback.format_exc()
         return reply
 
+    def door(self) -> Door | None:
+        return self._door
+
     def close(self) -> None:
         _forget(self._plan)
         if self._service is not None:
@@ -64,6 +71,8 @@ class RayEndpoint:
         self._actor = actor
         self._submit = actor.call.remote
         self._connection = Connection()
+        self._lines: Lines | None = None
+        self._knocked = False  # Whether it has looked for a door since the last failure.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RayEndpoint, (self._actor,)
@@ -72,16 +81,34 @@ class RayEndpoint:
         if not self._connection.alive():
             raise ConnectionAbortedError("Ray was shut down while the runtime was open")
         try:
-            reply = _await(self._submit(request), CALL_SECONDS + len(request) / _BYTES_PER_SECOND)
+            reply = self._send(request)
+        except ConnectionError:
+            self._lines, self._knocked = None, False  # It may come back on another node.
+            raise
+        if isinstance(reply, str):
+            raise RuntimeError(f"the coordinator raised an exception:\n{reply}")
+        return reply
+
+    def _knock(self) -> None:
+        door = ray.get(self._actor.door.remote(), timeout=CALL_SECONDS)
+        if door is not None and door.node == ray.get_runtime_context().get_node_id():
+            with contextlib.suppress(OSError, EOFError):  # Such as from another container.
+                self._lines = Lines(door, CALL_SECONDS)
+        self._knocked = True
+
+    def _send(self, request: bytes) -> bytes | str:
+        try:
+            if not self._knocked:
+                self._knock()
+            if (lines := self._lines) is not None:
+                return lines.call(request)
+            return _await(self._submit(request), CALL_SECONDS + len(request) / _BYTES_PER_SECOND)
         except (exceptions.ActorDiedError, exceptions.ActorUnschedulableError) as error:
             raise ConnectionAbortedError(f"the coordinator is gone for good: {error}") from None
         except exceptions.GetTimeoutError:
             raise ConnectionError(f"the coordinator gave no answer in {CALL_SECONDS:g} s") from None
         except exceptions.RayError as error:
             raise ConnectionError(f"the coordinator cannot be reached: {error}") from None
-        if isinstance(reply, str):
-            raise RuntimeError(f"the coordinator raised an exception:\n{reply}")
-        return reply
 
 
 def _await(reply: Any, seconds: float) -> bytes | str:
