@@ -4,11 +4,14 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from multiprocessing import AuthenticationError
 
+import cloudpickle
 import psutil
 import pytest
 
 from anabranch_actors import coordinator
+from anabranch_actors.door import Lines
 from tests.actors.toys import Service, open_job, running, until
 
 
@@ -62,9 +65,12 @@ def test_a_service_that_ends_its_process_is_built_anew_and_the_call_is_not_retri
     assert (tmp_path / "calls").read_text() == "x"
 
 
-def test_a_call_to_a_frozen_coordinator_gives_up(job, monkeypatch):
+@pytest.mark.parametrize("same_node", [True, False])
+def test_a_call_to_a_frozen_coordinator_gives_up(job, monkeypatch, same_node):
     pid = pid_of(job)
-    monkeypatch.setattr(coordinator, "CALL_SECONDS", 0.3)
+    door = job.endpoint._lines._door
+    monkeypatch.setattr(coordinator, "CALL_SECONDS", 1)
+    job.endpoint._lines = Lines(door, 1) if same_node else None
     os.kill(pid, signal.SIGSTOP)
     try:
         with pytest.raises(ConnectionError, match="no answer"):
@@ -72,6 +78,14 @@ def test_a_call_to_a_frozen_coordinator_gives_up(job, monkeypatch):
     finally:
         os.kill(pid, signal.SIGCONT)
     assert pid_of(job) == pid
+
+
+def test_the_door_admits_only_callers_with_its_key(job):
+    pid_of(job)
+    door = job.endpoint._lines._door
+    with pytest.raises(AuthenticationError):
+        Lines(door._replace(key=b"another key"), 5)
+    assert Lines(door, 5).call(cloudpickle.dumps(lambda service: 7)) == cloudpickle.dumps(7)
 
 
 def test_a_failed_build_is_reported_and_tried_again(tmp_path):

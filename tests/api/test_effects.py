@@ -7,6 +7,7 @@ from tests.support import increment, until
 
 
 def test_effects_run_in_order_with_retries_and_result_does_not_wait(rt, signals):
+    @ab.step
     def flaky():
         signals.note("keys", ab.idempotency_key())
         signals.pause("effect")

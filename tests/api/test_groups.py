@@ -53,6 +53,7 @@ def test_the_critic_sees_candidates(rt):
         (offers(1), lambda candidates: 1 / 0, ZeroDivisionError, "division"),
         (offers(1), lambda candidates: 0, ab.AnabranchError, "one of its candidates"),
         (offers(1), lambda c: ab.Candidate(0, 2, {}, False, []), ab.AnabranchError, "one of its"),
+        ([lambda b: {"a": 1}, lambda b: {"a": 2}], None, ab.AnabranchError, "cannot rank"),
         ([], None, ab.AnabranchError, "at least one task"),
     ],
 )
@@ -236,16 +237,50 @@ def test_a_replayed_search_pays_for_no_step_twice(open_runtime, signals, concurr
             signals.pause("searched")
 
     with open_runtime(concurrency=concurrency) as rt:
-        rival = rt.branch()
-        rival["clock"] = 1
         handle = rt.submit(root)
         signals.reached("searched")
-        if concurrency > 1:
-            rival.merge()
+        with rt.branch() as rival:
+            rival["clock"] = 1
         signals.resume("searched")
-        assert handle.outcome().attempts == (2 if concurrency > 1 else 1)
+        assert handle.outcome().attempts == 2
         assert rt.snapshot()["leaf"] == "bbb"
         assert signals.count("paid") == 15
+
+
+def test_awaiting_many_children_at_once_needs_no_second_place(open_runtime):
+    async def parent(b, name):
+        return await asyncio.gather(*(b.submit(increment, f"{name}/{n}") for n in range(3)))
+
+    with open_runtime(concurrency=1) as rt:
+        assert [outcome.value for outcome in rt.map(parent, "ab")] == [[1, 1, 1]] * 2
+
+
+@pytest.mark.parametrize("group", ["best_of", "gather"])
+def test_a_group_s_replay_hides_no_conflict(rt, signals, group):
+    def blind(b):
+        b["blind"] = b.get("read")
+        signals.pause("wrote")
+
+    handle = getattr(rt, group)([blind])
+    signals.reached("wrote")
+    rt.run(lambda b: b.update(read=1, blind="theirs"))
+    signals.resume("wrote")
+    assert (handle.outcome().status, rt.snapshot()["blind"]) == ("conflict", "theirs")
+
+
+def test_changes_in_place_reach_children_and_outlast_them(rt):
+    def parent(b):
+        items = b.setdefault("list", [])
+        lengths = []
+        for n in range(80):
+            items.append(n)
+            lengths.append(b.submit(lambda child: len(child["list"])).result())
+        b.submit(lambda child: child.append("list", "child")).result()
+        items.append("last")
+        return lengths
+
+    assert rt.run(parent) == list(range(1, 81))
+    assert rt.snapshot()["list"][-2:] == ["child", "last"]
 
 
 def test_children_spread_over_workers(signals):

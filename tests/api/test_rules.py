@@ -42,6 +42,7 @@ def rt(request):
         (lambda b: put(b, "stock/b", "many"), "at_least=0"),
         (lambda b: put(b, "item/b", {"count": -1}), "schema"),
         (lambda b: setattr(b["item/a"], "count", -1), "schema"),
+        (lambda b: put(b, "item/b", {"count": "1"}), "schema"),
         (lambda b: b.add("even/a", 1), "check"),
         (lambda b: put(b, "even/a", None), "TypeError"),
         (lambda b: put(b, "seat/z", 4), "within_capacity"),
@@ -54,6 +55,10 @@ def test_output_that_breaks_a_rule_is_rejected(rt, fn, reason):
         rt.run(fn)
     assert (raised.value.outcome.status, raised.value.outcome.attempts) == ("rejected", 1)
     assert rt.snapshot().revision == revision
+
+
+def test_a_dict_may_meet_a_model_s_schema(rt):
+    assert rt.submit(put, "item/plain", {"count": 1}).outcome().merged
 
 
 def race_two(rt, signals, fn, rival):
@@ -105,6 +110,19 @@ def test_same_is_no_excuse_under_ordered_or_gather(rt):
     ):
         rt.run(put, "text/b", "hello")
         assert run([lambda b: put(b, "text/b", "HELLO"), copy]) == [None, "HELLO"]
+
+
+def test_a_later_member_does_not_hide_a_breach(rt, signals):
+    def ship(b):
+        b.add("stock/g", -5)
+        signals.pause("shipped")
+
+    rt.run(put, "stock/g", 5)
+    handle = rt.gather([ship, lambda b: b.add("stock/g", 5)])
+    signals.reached("shipped")
+    rt.run(put, "stock/g", 0)
+    signals.resume("shipped")
+    assert handle.outcome().status == "rejected"
 
 
 def test_on_conflict(rt):

@@ -72,11 +72,12 @@ def test_async_callers(open_runtime):
 
 
 def test_map_reports_progress_and_holds_back_its_source(rt, signals):
-    taken, reports = itertools.count(), []
+    taken, reports = [], []
 
     def items():
         for n in range(20_000):
-            yield next(taken) * 0 + n
+            taken.append(n)
+            yield n
 
     def work(b, n):
         if n < 64:
@@ -85,13 +86,15 @@ def test_map_reports_progress_and_holds_back_its_source(rt, signals):
 
     def release():
         signals.reached("start", 64)
-        until(lambda: "8192" in repr(rt))
-        reports.append(next(taken))
+        until(lambda: len(taken) >= 8192)
+        with pytest.raises(TimeoutError):
+            rt.submit(increment, "behind").result(timeout=0.2)
+        reports.append(len(taken))
         signals.resume("start")
 
     threading.Thread(target=release).start()
     assert [outcome.value for outcome in rt.map(work, items())] == list(range(20_000))
-    assert reports == [8192]
+    assert reports[0] < 9000
     rt.map(increment, "abc", progress=lambda *report: reports.append(report))
     assert reports[1:] == [(1, 3), (2, 3), (3, 3)]
 

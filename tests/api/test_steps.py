@@ -184,6 +184,13 @@ def test_reusing_a_step_uses_the_steps_inside_it(rt, signals):
     assert (signals.count("paid"), signals.count("undone"), rt.effects()) == (2, 0, [])
 
 
+def test_two_bookings_in_one_attempt_never_share_a_hold(rt, signals):
+    hold = ab.step(undo=lambda ticket: None)(lambda: uuid.uuid4().hex)
+    trip = ab.step(lambda: hold())
+    extra, planned = replayed(rt, signals, lambda b: (b.attempt > 1 and hold(), trip())).value
+    assert extra != planned
+
+
 def test_budgets(open_runtime, signals):
     def spend(b, calls):
         return [sample(signals, n) for n in range(calls)]

@@ -39,7 +39,6 @@ class Attempt(Draft):
     steps = OnDemand(dict[bytes, None])  # The keys of the calls that it used.
     uses = OnDemand(list[StepUse])
     occurrences = OnDemand(dict[bytes, int])
-    tags = OnDemand(dict[str, str])
     exact = OnDemand(list[str])
 
     causes: list[Mismatch] | None = None  # Set when it restarts itself as stale.
@@ -124,13 +123,25 @@ class Attempt(Draft):
             self.write(key, stored)
         for key, deferred in child.operations.items():
             for kind, operand in deferred:
-                self.defer(key, kind, operand)
+                self.defer_in_place(key, kind, operand)
+        self.sync_keys(child.operations)
         if tag is not None:
             self.tags.update(dict.fromkeys(child.written(), tag))
         self.tags.update(child.tags)
         self.effects += child.effects
         self.steps.update(dict.fromkeys(child.steps))
         self.contract |= child.contract
+
+    def absorb_lawfully(self, child: Proposal, tag: str | None, *, exactly: bool) -> None:
+        """Also depend on the child's keeping the rules, since later writes may hide a breach."""
+        if (guards := child.guards) is not None:
+            self.observe(Proposal(0, 0, guards.reads, checks=guards.checks), exactly=True)
+        self.absorb(child, tag, exactly=exactly)
+        for key in child.operations:
+            for rule in self.scope.site.rules.terms:
+                for limit, at_least in (rule.at_least, True), (rule.at_most, False):
+                    if limit is not None and key.startswith(rule.prefix):
+                        self.bound(key, limit, at_least)
 
     def as_guess(self) -> Guess:
         """Its writes, for successors to start on."""

@@ -9,7 +9,7 @@ from anabranch.branch.branch import Branch
 from anabranch.client.remote import RemoteView, revisions
 from anabranch.model import requests
 from anabranch.model.proposal import Ending, Proposal
-from anabranch.model.records import Change, Mismatch, Record, StepUse
+from anabranch.model.records import Change, Failure, Mismatch, Record, StepUse
 from anabranch.model.values import large, operations
 
 _Held = tuple[Proposal, list[StepUse], str | None]
@@ -42,7 +42,9 @@ def revert(b: Branch, revision: int) -> None:
         elif now != change.after and not adds:
             conflicts.append(Mismatch("write", key, change.after, now))
     if conflicts:
-        raise Unmerged(Ending("conflict", causes=conflicts))
+        keys = ", ".join(repr(conflict.key) for conflict in conflicts[:3])
+        reason = f"a later revision changed {keys}. Revert that one first."
+        raise Unmerged(Ending("conflict", Failure("ConflictError", reason), conflicts))
 
 
 def _only_added_to(b: Branch, change: Change) -> bool:

@@ -50,7 +50,7 @@ class StepCall:
             ).digest()
             with attempt.scope.site.lock:
                 count = attempt.occurrences.get(identity, 0)
-                while (key := identity + count.to_bytes(4)) in attempt.steps:
+                while _is_taken(key := identity + count.to_bytes(4), attempt):
                     count += 1
                 attempt.occurrences[identity], attempt.steps[key] = count, None
             self.key = key
@@ -147,6 +147,15 @@ class Measured:
             attempt.step_seconds += perf_counter() - self._began
             if error is None:
                 attempt.check_signal()
+
+
+def _is_taken(key: bytes, attempt: Attempt) -> bool:
+    """Whether the attempt has used this call, or a call inside it that has an undo."""
+    known = attempt.scope.memory.steps
+    inner = known[key].inner if key in known else ()
+    return key in attempt.steps or any(
+        it in attempt.steps and it in known and known[it].undo for it in inner
+    )
 
 
 def _check_budget(name: str, budget: Cost, spent: Cost, whose: str) -> None:

@@ -26,12 +26,15 @@ from anabranch.model.outcome import Outcome
 from anabranch.model.proposal import Ending, Proposal
 from anabranch.model.records import AttemptRecord, Failure, Mismatch, Phantom, Stored, Verdict
 from anabranch.model.task import NO_OPTIONS, Call, Options
-from anabranch.state.views import Overlay, View, unmerged
+from anabranch.state.rebase import any_key, rebase
+from anabranch.state.views import Overlay, View
 
 if TYPE_CHECKING:
     from anabranch.telemetry import BranchSpan
 
 T_co = TypeVar("T_co", covariant=True)
+
+_FORKS_ALWAYS_EXACT = 64
 
 logger = logging.getLogger("anabranch")
 CANCELLED = Ending("cancelled", Failure("CancelledError", "its parent cancelled it."))
@@ -63,6 +66,14 @@ class Family:
         self._occurrences[digest] += 1
         return f"{self.parent.scope.id}/{name}-{digest.hex()}-{self._occurrences[digest]}"
 
+    def fork(self, *, exact: bool) -> View:
+        """The view for a new child. Looking for changes in place is rationed in a wide fan-out:
+        a child that misses one is replayed when it merges."""
+        count = len(self.children)
+        if exact or count < _FORKS_ALWAYS_EXACT or count.bit_count() == 1:
+            self.parent.sync()
+        return self.parent.preview()
+
     def spawn(
         self, call: Call, after: Handle[Any] | None = None, *, stays_near: bool = False
     ) -> Child[Any]:
@@ -72,7 +83,9 @@ class Family:
         with self.lock:
             if options.id is None:
                 id = self.name_child(call.code.name, call.digest())
-            elif same := self.children.get(id := f"{self.parent.scope.id}/{options.id}"):
+            elif (same := self.children.get(id := f"{self.parent.scope.id}/{options.id}")) and (
+                not same.ended or same.outcome().merged
+            ):
                 if same.options.arguments != options.arguments:
                     raise reused_id_error(options.id)
                 if after is not None and after.follows(same):
@@ -113,9 +126,10 @@ class Child(Handle[T_co]):
         self.id, self._outcome = id, None
         self.family, self.options, self._call = family, options, call
         self._after: Child[Any] | None = after
-        self.view = self._truth = family.parent.preview()
+        self.view = self._truth = family.fork(exact=call is None)
+        self._written_before = len(family.parent.changes)
         self.proposal: Proposal | None = None
-        self.finished = Latch()
+        self.finished: Latch = Latch()
         self.finished_at = 0.0
         self.attempts = 0
         self.in_order = False  # In a gather: it may overwrite the others, and `same` is no excuse.
@@ -127,7 +141,7 @@ class Child(Handle[T_co]):
         self._draft: dict[str, Stored] | None = None
         self._legacy: dict[str, Stored] = {}  # What it and its predecessors merged.
         self._stop: Stop | None = None
-        self._stays_near = self._started = self._dismissed = False
+        self._stays_near = self._started = self._dismissed = self._late = False
         self._timer: threading.Timer | None = None
         self._span: BranchSpan | None = None
 
@@ -186,6 +200,8 @@ class Child(Handle[T_co]):
                 self._on_start, self._on_draft, self.deliver,
             )  # fmt: skip
             self._stop = scope.site.start_child(order)
+            if self._late:
+                self._time_out()
 
     def _on_start(self) -> None:
         self._started = True
@@ -195,6 +211,7 @@ class Child(Handle[T_co]):
             self._timer.start()
 
     def _time_out(self) -> None:
+        self._late = True
         late = TimeoutError(f"branch {self.id!r} did not end within {self.options.timeout} s")
         self._cut_short(Ending("failed", capture(late)), at_once=True)
 
@@ -215,7 +232,10 @@ class Child(Handle[T_co]):
             parent.uses += record.steps if record else ()
             self.finished.set()
             if proposal.ending is None and not self._drafted.is_set:
-                self._on_draft(Guess(proposal.writes))
+                writes = proposal.writes
+                if proposal.operations:
+                    writes = rebase(proposal, self.view, (), parent, any_key)[1]
+                self._on_draft(Guess(writes))
 
     def cancel(self) -> None:
         with self.family.lock:
@@ -264,13 +284,16 @@ class Child(Handle[T_co]):
         parent = self.family.parent
         if parent.signalled or not self.ended:
             parent.guard()
+        if self.ended:
+            return None
         with self.family.lock:
             chain: list[Child[Any]] = [self]
             while (before := chain[-1]._after) is not None and not before.ended:
                 chain.append(before)
             for child in reversed(chain):
                 while not child.ended:
-                    if (latch := child._advance()) is not None:
+                    latch: Latch | None = child._advance()
+                    if latch is not None:
                         return latch
         return None
 
@@ -282,10 +305,12 @@ class Child(Handle[T_co]):
             self.end(Ending("cancelled", Failure("CancelledError", reason)))
         elif not self.finished.is_set:
             if not self.attempts:
-                self._run_unless_started(parent.preview())
+                self._run_unless_started(self.family.fork(exact=True))
             return self.finished
         else:
-            self._merge(parent.preview(frozen=False))
+            assert self.proposal is not None
+            parent.sync_keys([*self.proposal.observed(), *self.proposal.written()])
+            self._merge(Overlay(parent.view, parent.changes))
         return None
 
     def _merge(self, view: View) -> None:
@@ -295,17 +320,24 @@ class Child(Handle[T_co]):
         def may_overwrite(key: str) -> bool:
             return self.in_order or (key in legacy and legacy[key] == view.get(key))
 
+        assert self.proposal is not None
+        only_read = not (self.proposal.written() or self.proposal.effects or self.proposal.contract)
+        if self._call is None and only_read:  # It is held, and takes effect at its snapshot.
+            parent.observe_loosely(self.proposal)
+            parent.steps.update(dict.fromkeys(self.proposal.steps))
+            self.end(self.proposal.ending)
+            return
         proposal, causes, changes = self.check(view, may_overwrite)
         is_conflict = bool(causes) and causes[0].kind == "write"
-        if causes and (is_conflict or not self.retry(causes, parent.preview())):
+        if causes and (is_conflict or not self.retry(causes, self.family.fork(exact=True))):
             parent.observe_loosely(proposal)
             self.end(Ending("conflict" if is_conflict else "stale", causes=causes))
         elif proposal.ending is not None and not causes:
             parent.observe(proposal, exactly=self.in_order)
             self.end(proposal.ending)
         elif not causes:
-            moved = unmerged(view) != unmerged(self.view) and bool(changes)
-            parent.absorb(proposal, self.options.tag, exactly=self.in_order)
+            moved = bool(changes) and len(parent.changes) != self._written_before
+            parent.absorb_lawfully(proposal, self.options.tag, exactly=self.in_order)
             self._legacy = legacy | changes
             self.end(None, proposal.phantoms | (Phantom.OTHER_KEYS.value if moved else 0))
 

@@ -6,7 +6,7 @@ that it learns from its own writes is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from threading import Lock, RLock
 from typing import Any, ClassVar, Generic, TypeVar, get_origin
 
@@ -48,6 +48,7 @@ class Draft:
     checks = OnDemand(dict[object, Check])
     operations = OnDemand(dict[str, list[Operation]])
     staged = OnDemand(dict[bytes, bytes])
+    tags = OnDemand(dict[str, str])  # For keys last written by a child with a tag of its own.
     # Mutable values in the user's hands, each with its encoding when last seen.
     _objects = OnDemand(dict[str, tuple[Any, bytes]])
     turnstile: Callable[[str], None] | None = None  # Called before user code first reads a key.
@@ -97,7 +98,10 @@ class Draft:
 
     def defer_value(self, key: str, kind: int, operand: Any) -> None:
         encode = codec.encode_item if kind == operations.APPEND else codec.encode
-        raw = encode(operand, f"the value for {key!r}")
+        self.defer_in_place(key, kind, encode(operand, f"the value for {key!r}"))
+
+    def defer_in_place(self, key: str, kind: int, raw: bytes) -> None:
+        """If the user holds the value, change that very object, so that later changes count."""
         held = self._objects[key][0] if key in self._objects else None
         if kind == operations.APPEND and type(held) is list:
             held.append(codec.decode(raw))
@@ -108,8 +112,13 @@ class Draft:
 
     def sync(self) -> None:
         """Turn changes made in place into writes."""
-        for key in () if self.plain else list(self._objects):
-            self._sync(key)
+        if not self.plain:
+            self.sync_keys(list(self._objects))
+
+    def sync_keys(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if key in self._objects:
+                self._sync(key)
 
     def _sync(self, key: str) -> None:
         value, last = self._objects[key]
@@ -166,9 +175,11 @@ class Draft:
         if not self.plain:
             self.operations.pop(key, None)
             self._objects.pop(key, None)
+            self.tags.pop(key, None)
 
     def defer(self, key: str, kind: int, operand: bytes) -> None:
         self.grow(len(operand) + len(key))
+        self.tags.pop(key, None)
         if key in self._objects:
             self._sync(key)
             del self._objects[key]
@@ -183,12 +194,9 @@ class Draft:
         if not is_set:
             self.operations.setdefault(key, []).append((kind, operand))
 
-    def preview(self, *, frozen: bool = True) -> View:
+    def preview(self) -> View:
         """The view with this draft's writes on it. Reading it records nothing."""
-        self.sync()
-        if not self.changes:
-            return self.view
-        return Overlay(self.view, self.changes.copy() if frozen else self.changes)
+        return Overlay(self.view, self.changes.copy()) if self.changes else self.view
 
     def grow(self, size: int) -> None:
         self._size += size

@@ -53,12 +53,14 @@ def best_of(
         if replays or not causes[child]:
             attempt.observe(_proposal(child))
     if replays and any(causes.values()):
+        blind = {key: attempt.truth.get(key) for it in children for key in _proposal(it).bases}
+        attempt.scope.bases = blind | attempt.scope.bases
         attempt.interrupt(_distinct([cause for found in causes.values() for cause in found]))
     viable = {index: it for index, it in enumerate(children) if _proposal(it).ending is None}
     if not viable:
         raise _rejection("no candidate is left", children)
     if critic is None:
-        winner = max(viable.values(), key=lambda child: _score(child, score))
+        winner = _highest(list(viable.values()), score)
     else:
         shown = [_candidate(attempt, index, it, causes[it]) for index, it in viable.items()]
         winner = viable[_choose(critic, shown)]
@@ -159,11 +161,17 @@ def _candidate(
     return Candidate(index, _value(child), writes, bool(causes), shown)
 
 
-def _score(child: Child[Any], score: Callable[[Any], Any] | None) -> Any:
-    points = _value(child) if score is None else drive(BLOCKING.call(score, _value(child)))
-    if points is None or isinstance(points, dict):
-        raise UsageError(f"best_of cannot rank {points!r:.80}. Give it a score= or a critic=.")
-    return (points == points, points)  # NaN ranks last.
+def _highest(children: list[Child[Any]], score: Callable[[Any], Any] | None) -> Child[Any]:
+    points = [_value(child) for child in children]
+    if score is not None:
+        points = [drive(BLOCKING.call(score, value)) for value in points]
+    try:
+        ranks = [(it is not None and it == it, it) for it in points]  # None and NaN come last.
+        return children[ranks.index(max(ranks))]
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"best_of cannot rank {points!r:.80}. Give it a score= that is a number, or a critic=."
+        ) from None
 
 
 def _rejection(reason: str, children: list[Child[Any]]) -> Unmerged:

@@ -14,10 +14,13 @@ class Memory:
         self.steps: dict[bytes, StepRecord] = {}
         self.flying: dict[bytes, Latch] = {}  # Calls under way, which a replay joins.
         self.order = 0
+        self._spent: dict[str, Cost] = {}  # By scope.
         self._by_name: dict[tuple[str, str], list[StepRecord]] = {}
 
     def learn(self, steps: Iterable[StepRecord]) -> None:
         for step in steps:
+            if step.cost and self.steps.get(step.key) != step:
+                add_cost(self._spent.setdefault(step.scope, {}), step.cost)
             self.steps[step.key] = step
             self.order = max(self.order, step.order)
             self._by_name.setdefault((step.scope, step.name), []).append(step)
@@ -34,7 +37,7 @@ class Memory:
 
     def spent(self, scope: str) -> Cost:
         total: Cost = {}
-        for step in list(self.steps.values()):
-            if within_scope(step.scope, scope):
-                add_cost(total, step.cost)
+        for spender, cost in list(self._spent.items()):
+            if within_scope(spender, scope):
+                add_cost(total, cost.copy())
         return total

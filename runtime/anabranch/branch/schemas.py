@@ -7,16 +7,22 @@ from anabranch.model.errors import UsageError
 
 class Schema:
     def __init__(self, schema: Any) -> None:
-        from pydantic import BaseModel, PydanticUserError, TypeAdapter
+        from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
-        self._model = BaseModel
+        self._model, self._invalid = BaseModel, ValidationError
         try:
             self._adapter: TypeAdapter[Any] = TypeAdapter(schema)
         except PydanticUserError as error:
             raise UsageError(f"pydantic cannot validate the schema {schema!r}: {error}") from None
 
     def __call__(self, value: Any) -> bool:
-        self._adapter.validate_python(value)
+        """The value is stored as it is, so "5" must not pass for an int."""
+        try:
+            self._adapter.validate_python(value, strict=True)
+        except self._invalid as error:
+            if any(it["type"] != "dataclass_exact_type" for it in error.errors()):
+                raise
+            self._adapter.validate_python(value)  # A dict may stand for a dataclass.
         self._revalidate(value)
         return True
 

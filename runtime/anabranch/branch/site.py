@@ -114,7 +114,6 @@ class Site:
             self.link.post_task(submit, call.code)
             if self.link.error is not None:
                 self.lost(self.link.error)
-        order.on_start()
         return lambda at_once: self._recall_child(token)
 
     def _recall_child(self, token: str) -> None:
@@ -143,6 +142,8 @@ class Site:
                     self._spent_elsewhere, self.budget = elsewhere, budget
                 case m.ChildDone(token, proposal, attempt) if token in self._away:
                     self._away.pop(token)[1].on_done(proposal, attempt)
+                case m.ChildStarted(token) if token in self._away:
+                    self._away[token][1].on_start()
                 case m.ChildDrafted(token, guess) if token in self._away:
                     self._away[token][1].on_draft(guess)
                 case m.StepDone(branch, step) if memory := self._memories.get((branch, 0)):

@@ -35,7 +35,11 @@ async def call_step(
 ) -> Any:
     attempt, name = current_attempt(), getattr(fn, "__name__", "step")
     if attempt is None:
-        return await _invoke(StepCall(None, name, None), fn, args, kwargs, mode)
+        call = StepCall(None, name, None)
+        if (outer := call.outer) is not None and outer.idempotency_key:  # In an effect or an undo.
+            outer.inner.append(b"")
+            call.idempotency_key = f"{outer.idempotency_key}-{len(outer.inner)}"
+        return await _invoke(call, fn, args, kwargs, mode)
     attempt.check_signal()
     call = StepCall(attempt, name, _inputs(identifier, name, args, kwargs))
     call.claim_key(undoable=undo is not None)

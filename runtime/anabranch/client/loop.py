@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
@@ -22,6 +24,7 @@ def shared_loop() -> asyncio.AbstractEventLoop:
         with _lock:
             if _shared is None:
                 _shared = asyncio.new_event_loop()
+                _shared.set_default_executor(ThreadPoolExecutor(sys.maxsize))  # Slots bound it.
                 threading.Thread(
                     target=_spin, args=(_shared,), name="anabranch-loop", daemon=True
                 ).start()

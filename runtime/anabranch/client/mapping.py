@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
@@ -38,6 +39,7 @@ class Mapper:
             raise UsageError("an ordered map cannot take after=. Wait for that branch first.")
         self._lane = session.new_id() if ordered else None
         self._least_window = 2 * session.settings.concurrency
+        self._first_wave = session.settings.concurrency % _BREATHE_EVERY
         self._handles: list[Submitted[Any]] = []
         self._bytes = self._ended = self._told = self._wake_at = 0
         self._news = Latch()
@@ -87,8 +89,8 @@ class Mapper:
                 latch.subscribe(self._count)
         self._handles.append(handle)
         self._bytes += len(call.arguments)
-        big = len(call.arguments) > _WINDOW_BYTES // _WINDOW_BRANCHES
-        return big or self._progress is not None or not len(self._handles) % _BREATHE_EVERY
+        count, big = len(self._handles), len(call.arguments) > _WINDOW_BYTES // _WINDOW_BRANCHES
+        return big or self._progress is not None or count % _BREATHE_EVERY == self._first_wave
 
     async def _make_room(self, mode: Mode) -> None:
         submitted = len(self._handles)
@@ -96,6 +98,8 @@ class Mapper:
         window = max(window, self._least_window)
         full = submitted - self._ended >= window
         await self._wait_for(submitted - window * 3 // 4 if full else 0, mode)
+        if submitted == self._first_wave:
+            time.sleep(0)  # Lets the link send these now, not after its wait for the interpreter.
         await mode.breathe()
 
     async def _wait_for(self, count: int, mode: Mode) -> None:

@@ -224,4 +224,5 @@ class Attendance:
             self.worker_died(worker.job, worker.name, deaths=2)
         elif worker.pool:
             for task in worker.tasks.values():
-                self._branches.started(task)  # It may hang before it can say so.
+                if task.requester is None:
+                    self._branches.started(task)  # It may hang before it can say so.

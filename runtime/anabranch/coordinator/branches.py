@@ -98,7 +98,7 @@ class Branches:
             if before in self.live:
                 gates.follow(task, self.live[before])
         if not task.awaits_draft:
-            enqueue(task)
+            enqueue(task, first=submit.base is not None)
 
     def _answer_from_claim(self, job: Job, submit: Submit, claim: Claim | None, live: bool) -> bool:
         assert submit.options is not None

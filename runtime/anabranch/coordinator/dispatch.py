@@ -61,6 +61,8 @@ def _dispatch_general(job: Job, queue: deque[Task], workers: list[Worker]) -> No
             if task.requester is not None:
                 others = [worker for worker in workers if worker is not task.requester]
                 worker, room = min(others or workers, key=_backlog), math.inf
+            elif isinstance(task.message, Submit) and task.message.base is not None:
+                worker, room = first, math.inf  # The merge of a held branch takes no place.
             elif pace is Pace.QUICK:
                 worker, room = first, _QUICK_BACKLOG
             elif pace is Pace.CONTENDED or (task.lane and pace is not Pace.HEAVY):

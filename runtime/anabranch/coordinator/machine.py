@@ -117,6 +117,8 @@ class Machine:
         match message:
             case m.Retried():
                 self.branches.retried(task, message)
+            case m.Started() if task.requester is not None:
+                task.requester.outbox.append(m.ChildStarted(task.id))
             case m.Started():
                 self.branches.started(task)
             case m.Drafted(guess=guess) if task.requester is not None:

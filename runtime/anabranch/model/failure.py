@@ -9,6 +9,7 @@ from anabranch.model.records import Failure
 from anabranch.model.shipping import travel
 
 _TEXT_MAX = 20_000
+_HEADING = "\nOn the worker:\n"
 
 
 def capture(error: BaseException) -> Failure:
@@ -25,7 +26,9 @@ def rebuild(failure: Failure) -> BaseException:
         with suppress(AnabranchError):
             error = travel.loads(failure.pickled)
     if failure.traceback:
-        error.add_note(f"\nOn the worker:\n{failure.traceback.rstrip()}")
+        # The text already quotes the notes that the error's way through its children added.
+        own = [note for note in getattr(error, "__notes__", ()) if not note.startswith(_HEADING)]
+        error.__notes__ = [*own, _HEADING + failure.traceback.rstrip()]
     return error
 
 

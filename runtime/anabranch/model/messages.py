@@ -109,6 +109,10 @@ class ChildDone(Message):
     ticket: int = 0
 
 
+class ChildStarted(Message):
+    id: str
+
+
 class ChildDrafted(Message):
     id: str
     guess: Guess
@@ -349,7 +353,8 @@ Upward: TypeAlias = (
 )  # fmt: skip
 Downward: TypeAlias = (
     _BothWays | Ended | Staff | Staffed | Dismiss | Left | Welcome | Feed | Slots | Resume
-    | Refused | Opened | Redrafted | ChildDrafted | Granted | RunEffect | Drain | Receipt | Spent
+    | Refused | Opened | Redrafted | ChildStarted | ChildDrafted | Granted
+    | RunEffect | Drain | Receipt | Spent
 )  # fmt: skip
 
 # Bounds what each end of a connection remembers when a job makes new closures for ever.

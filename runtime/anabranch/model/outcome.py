@@ -150,8 +150,11 @@ class Outcome(Generic[T_co]):
             assert failure is not None
             return rebuild(failure)
         kind, remedy = _REMEDIES[self.status]
-        reason = failure.message if failure else f"{'; '.join(map(str, self.causes[-3:]))}."
-        error = kind(f"branch {self.id!r} ended as {self.status}: {reason} {remedy}".rstrip())
+        if failure is None:
+            reason = f"{'; '.join(map(str, self.causes[-3:]))}. {remedy}"
+        else:
+            reason = failure.message
+        error = kind(f"branch {self.id!r} ended as {self.status}: {reason}")
         if isinstance(error, errors.InvariantError):
             error.reason = reason
         return error

@@ -17,12 +17,14 @@ from typing import TYPE_CHECKING
 
 from anabranch.client.loop import call_on, on_shared_loop, shared_loop
 from anabranch.client.waiting import AWAITING, BLOCKING, Latch, drive
+from anabranch.model.messages import Pace
 
 if TYPE_CHECKING:
     from anabranch.worker.run import Run
 
 QUICK_SECONDS = 0.0004
 _SEEKER_NAP_SECONDS = 0.002
+_STALLS_MAX = 3  # When so many threads in a row had to join in, the function is quick no longer.
 _IDLE_THREAD_SECONDS = 30.0
 
 
@@ -37,8 +39,8 @@ class Pool:
         self._returning: deque[tuple[Run, Latch]] = deque()
         self._idle: list[threading.Condition] = []
         self._last_child: Run | None = None
-        self._seeking = self._closed = False
-        self._quick_in_a_row = self._last_taker = 0
+        self._seeking = self._closed = self._last_was_quick = False
+        self._quick_in_a_row = self._last_taker = self._stalls = 0
         self._last_taken_at = 0.0
 
     @property
@@ -59,6 +61,11 @@ class Pool:
             with suppress(ValueError):
                 place = self.ready.index(elder) + 1
         self.ready.insert(place, run)
+
+    def run_aside(self, run: Run) -> None:
+        """Without a slot, as the merge of a held branch must not wait for running branches."""
+        arguments = drive, run.go(BLOCKING)
+        threading.Thread(target=Context().run, args=arguments, daemon=True).start()
 
     def release(self, run: Run) -> None:
         if run.holds_slot:
@@ -136,6 +143,7 @@ class Pool:
                 if not crowded:
                     quick = now - began < QUICK_SECONDS
                     self._quick_in_a_row = self._quick_in_a_row + 1 if quick else 0
+                self._stalls = 0
                 if not crowded and self._plain_is_next():
                     run = self._take(me, now)
                 else:
@@ -160,22 +168,30 @@ class Pool:
                 self._seeking = False
                 if not self._rest(woken):
                     return None
-            elif self._is_sprinting(now) and self.running:
+            elif self._is_sprinting(now):
                 woken.wait(_SEEKER_NAP_SECONDS)
             else:
                 self._seeking = False
                 if self.running:
-                    self._quick_in_a_row = 0
+                    self._quick_in_a_row, self._stalls = 0, self._stalls + 1
                 return self._take(me, now)
 
     def _is_sprinting(self, now: float) -> bool:
-        return self._quick_in_a_row >= 2 and now - self._last_taken_at < 2 * QUICK_SECONDS
+        """Whether a thread has just taken a run that is likely to be over in a moment."""
+        quick = self._quick_in_a_row >= 2 or self._last_was_quick
+        return quick and self.running > 0 and now - self._last_taken_at < _SEEKER_NAP_SECONDS
+
+    def is_crowded(self, run: Run) -> bool:
+        """Whether this thread should leave a quick replay to the one that is sprinting."""
+        others = not run.is_async and self._last_taker != threading.get_ident()
+        return others and self.running > 1 and self._is_sprinting(monotonic())
 
     def _take(self, me: int, now: float) -> Run:
         run = self.ready.popleft()
         run.holds_slot = True
         self.running += 1
         self._last_taker, self._last_taken_at = me, now
+        self._last_was_quick = run.habit.pace is Pace.QUICK and self._stalls < _STALLS_MAX
         if not self._seeking:
             self.pump()
         return run

@@ -22,7 +22,7 @@ class Replica:
         values: dict[str, Stored] = {k: v for k, v in first.changes.items() if v is not None}
         self._versions = Versions(values, first.revision, first.epoch)
         self.truth: View = self._versions.newest
-        self.head = self.truth
+        self.head: View = self.truth
         self._pending: dict[Hashable, Mapping[str, Stored]] = {}
         self._unmerged: dict[str, Stored] = {}
         self._borrowers = 0

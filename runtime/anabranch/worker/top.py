@@ -6,6 +6,7 @@ under the worker's lock whenever an attempt has finished or news has come.
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING
 
 from anabranch.branch.attempt import Attempt
@@ -29,6 +30,7 @@ _SETBACKS_MAX = 3
 _LEASE_SECONDS_MIN, _LEASE_SECONDS_MAX = 1.0, 900.0
 # A replay this short can share a lease with the rest of its worker.
 _BRIEF_SECONDS = 0.002
+_BRIEF_ATTEMPTS_MAX, _SHARED_LEASES_MAX = 8, 3
 _CONTRACT_CAUSES = ("epoch", "provenance", "revision")
 
 
@@ -54,7 +56,8 @@ class TopRun(Thrifty):
     _on_truth = False
     _leased = _awaits_lease = False
     _setbacks = _refusals = _leases = 0
-    _longest = 0.0
+    _brief = False
+    _longest, _last_seconds = 0.0, math.inf
 
     def __init__(self, worker: Worker, submit: m.Submit, code: Code) -> None:
         options = submit.options or NO_OPTIONS
@@ -82,6 +85,10 @@ class TopRun(Thrifty):
                     worker.replica.give_back(borrowed)
                 if self.aborted or not self._decide():
                     self.idle = True
+                    worker.pool.finish(self)
+                    return
+                if self._brief and worker.pool.is_crowded(self):
+                    worker.pool.submit(self, first=True)
                     worker.pool.finish(self)
                     return
 
@@ -155,6 +162,7 @@ class TopRun(Thrifty):
         elif offer.ending is None and all(map(worker.rules.may_amend, causes)):
             if self._findings is not None:  # The state moved again while it was being amended.
                 self._set_back()
+                self._findings = None  # Or the wake-up with the lease would count as a setback too.
             self._amending = True
             return self._ready()
         if causes[0].kind == "write":
@@ -230,9 +238,13 @@ class TopRun(Thrifty):
         self.worker.link.post(m.Retried(self.ticket, record, self.bases))
         self._last_output = proposal and _output(proposal)
         self._proposal = self._offer = self._findings = None
-        self._longest = max(self._longest, record.ended - record.started)
+        seconds = record.ended - record.started
+        self._brief = min(seconds, self._last_seconds) < _BRIEF_SECONDS and proposal is not None
+        self._longest, self._last_seconds = max(self._longest, seconds), seconds
+        # A brief attempt that lost to another thread here has no need of the coordinator's help.
+        if self._refusals or not self._brief or self.attempts > _BRIEF_ATTEMPTS_MAX:
+            self._set_back()
         self._refusals = 0
-        self._set_back()
         self.went_stale(attempt, causes, record)
         return not self.moves_home(causes[0].key if causes else None) and self._ready()
 
@@ -254,8 +266,8 @@ class TopRun(Thrifty):
             *(attempt.guards.reads if attempt.guards else ()),
         }
         prefixes = [""] if attempt.contract else seen.scanned()
-        brief = self._record.ended - self._record.started < _BRIEF_SECONDS
-        shared = brief and self._leases == 1 and not self._on_truth
+        brief = self._brief or self._offer is not None  # Amending is no replay.
+        shared = brief and self._leases <= _SHARED_LEASES_MAX and not self._on_truth
         self._on_truth = self._on_truth or not shared
         seconds = max(_LEASE_SECONDS_MIN, 3 * self._longest) * 2 ** min(self._leases - 1, 10)
         wish = m.Reserve(

@@ -193,7 +193,10 @@ class Worker(Site):
     def _admit(self, run: Run, ticket: int, *, first: bool) -> None:
         self._ticket = run.ticket = ticket
         self._runs[ticket] = run
-        self.pool.submit(run, first=first)
+        if type(run) is TopRun and run.base is not None:
+            self.pool.run_aside(run)
+        else:
+            self.pool.submit(run, first=first)
 
     def _order_from_afar(self, submit: m.Submit, fork: m.Fork) -> Order:
         assert submit.base is not None
@@ -206,10 +209,13 @@ class Worker(Site):
         def draft(guess: m.Guess) -> None:
             self.link.post(m.Drafted(submit.ticket, guess))
 
+        def start() -> None:
+            if call.options is not None and call.options.timeout is not None:
+                with self.lock:
+                    self.link.post(m.Started(submit.ticket))
+
         staged = fork.guess.blobs
-        return Order(
-            call, fork, view, view, staged, submit.span, False, lambda: None, draft, report
-        )
+        return Order(call, fork, view, view, staged, submit.span, False, start, draft, report)
 
     def _drop(self, run: Run, at_once: bool) -> None:
         if type(run) is TopRun:
@@ -251,6 +257,8 @@ class Worker(Site):
         link.spacing = _BUSY_SPACING_SECONDS if pool.running >= _BUSY_RUNS else 0.0
         if pool.queued >= _BUSY_RUNS:
             link.spacing = _BACKLOG_SPACING_SECONDS
+        if pool.running > pool.limit:  # Another worker is waiting for these slots.
+            link.spacing = 0.0
         link.linger = link.spacing
 
     # For the runs, which hold the lock unless the method takes it.

@@ -34,7 +34,7 @@ def name_of(cls: type) -> str:
 def find(name: str) -> type:
     known = _imported.get(name)
     if known is not None and known[0].get(known[1]) is known[2]:
-        return known[2]
+        return known[2]  # type: ignore[no-any-return]
     if "#" in name:
         return _read_out(name)
     cls = registry.current(name) or _search(name)
