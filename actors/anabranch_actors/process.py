@@ -60,4 +60,4 @@ def _machine() -> tuple[str, str]:
 def tune_collector() -> None:
     """Suit the garbage collector to a large, long-lived heap and many short-lived objects."""
     gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+    gc.set_threshold(150_000, 10, 100)

@@ -203,6 +203,7 @@ def run_and_replay(rt, seed, signals):
     unmerged = [job[0] for job in ended if not job[0].merged]
     assert all(o.status != "failed" or type(o.error) is ValueError for o in unmerged), unmerged
     assert len(merged) > 20
+    assert max(job[0].attempts for job in ended) < 100, f"seed {seed}: a branch spun"
     return model
 
 

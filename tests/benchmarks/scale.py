@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import multiprocessing
 import os
 import random
 import statistics
@@ -226,15 +227,22 @@ def large_array():
     yield "A lone branch beside a 100 MB array", measured, "no cost", after < 1.25 * before
 
 
-def cores():
-    def spin(b, n):
-        return sum(itertools.repeat(1, 10_000_000))
+def spin(b, turns):
+    for _ in range(turns):
+        pass
 
-    alone = 40 * statistics.median(seconds(lambda: spin(None, 0)) for _ in range(5))
+
+def cores():
+    work = [2_000_000] * 60
+    alone = seconds(lambda: [spin(None, turns) for turns in work])
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pool.starmap(spin, [(None, 2_000_000)] * 8)
+        best = alone / seconds(lambda: pool.starmap(spin, [(None, turns) for turns in work], 1))
     with opened() as (rt, _):
-        gain = alone / seconds(lambda: rt.map(spin, range(40)))
-    count = os.cpu_count()
-    yield "CPU-bound branches", f"{gain:.1f}x one core", f"all {count} cores", gain > 0.8 * count
+        rt.map(spin, [0] * 100)  # It must notice that the function is quick no longer.
+        gain = alone / seconds(lambda: rt.map(spin, work))
+    measured = f"{gain:.1f}x one core; a process pool reaches {best:.1f}x"
+    yield "CPU-bound branches", measured, "every core", gain > 0.85 * best
 
 
 def start_up():

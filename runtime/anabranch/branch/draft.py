@@ -21,6 +21,7 @@ from anabranch.state.views import Overlay, View, overlaid_keys
 T = TypeVar("T")
 
 
+_NUMBERS = frozenset({int, float, bool})  # They are always stored as they are encoded.
 _unfolding = Lock()
 
 
@@ -59,8 +60,8 @@ class Draft:
         self.lock = RLock()  # Held by callers, since a branch may be shared by threads.
         self.reads: dict[str, Stored] = {}
         self.changes: dict[str, Stored] = {}  # With the result of `operations` on this view.
-        self.plain = True  # It has only read and set immutable values.
         self._size = 0
+        self.plain = True  # It has only read and set immutable values.
 
     # A draft is the `Blobs` of its own large values.
 
@@ -75,19 +76,26 @@ class Draft:
     def value(self, key: str, default: Any) -> Any:
         if not self.plain and key in self._objects:
             return self._objects[key][0]
-        if self.turnstile is not None and key not in self.reads and key not in self.changes:
-            self.turnstile(key)
-        stored = self.read(key)
+        if key in self.changes:
+            stored = self.read(key)
+        else:
+            if self.turnstile is not None and key not in self.reads:
+                self.turnstile(key)
+            stored = self.reads[key] = self.view.get(key)
         if stored is None:
             return default
-        raw = large.unstow(stored, self)
+        raw = large.unstow(stored, self) if stored[0] == large.REFERENCE else stored
         value = codec.decode(raw)
         if type(value) not in codec.IMMUTABLE:
             self._objects[key] = value, codec.baseline(value, raw)
         return value
 
     def set_value(self, key: str, value: Any) -> None:
-        raw = codec.encode(value, "" if type(value) is int else f"the value of {key!r}")
+        if self.plain and type(value) in _NUMBERS and self._size < PROPOSAL_BYTES_MAX:
+            raw = self.changes[key] = codec.encode(value)  # All that follows comes to this.
+            self._size += len(raw) + len(key)
+            return
+        raw = codec.encode(value, f"the value of {key!r}")
         held = None if self.plain else self._objects.get(key)
         if held is not None and held[1] == raw:
             self.write(key, self.read(key))  # Its bytes may differ from `raw`, if it is pickled.

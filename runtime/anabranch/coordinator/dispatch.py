@@ -9,7 +9,7 @@ from anabranch.model.messages import Dismiss, Guess, Pace, Resume, Staff, Submit
 from anabranch.model.records import StepRecord, within_scope
 
 # Quick branches are sent far ahead, so that a worker stays busy while batches travel.
-_QUICK_BACKLOG = 4096
+_QUICK_BACKLOG = 2048
 
 # A task that two workers died with goes on alone, where a further death can only be its own doing.
 QUARANTINE = "quarantine"

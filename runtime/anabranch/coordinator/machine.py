@@ -21,10 +21,10 @@ from anabranch.coordinator.slots import share_slots
 from anabranch.model import messages as m
 from anabranch.model.errors import UsageError
 from anabranch.model.failure import capture
-from anabranch.model.records import Batch, Failure, JobRecord
+from anabranch.model.records import Batch, Failure, JobRecord, Stored
 
 # An idle worker is fed when it next gets work, or when this many keys have changed.
-_UNFED_MAX = 200_000
+_UNFED_MAX, _BATCH_WEIGHT = 50_000, 4
 _CANCELLED = Failure("CancelledError", "its caller cancelled it.")
 
 
@@ -177,7 +177,9 @@ class Machine:
             dispatch(job, now)
             share_slots(job)
             for worker in job.workers:
-                worker.unfed.update(changes)
+                if changes:
+                    worker.unfed.append(changes)
+                    worker.unfed_keys += len(changes) + _BATCH_WEIGHT
                 self._feed(worker)
         mail = {}
         for peer in (*self.peers.values(), *departed):
@@ -188,11 +190,11 @@ class Machine:
     def _feed(self, worker: Worker) -> None:
         """Put a feed ahead of all other mail, so that no snapshot is older than its submission."""
         news = worker.unfed or worker.ended
-        cares = worker.tasks or worker.must_hear or len(worker.unfed) > _UNFED_MAX
+        cares = worker.tasks or worker.must_hear or worker.unfed_keys > _UNFED_MAX
         if worker.outbox or (news and cares):
-            head = self.ledger.head
-            worker.outbox.insert(0, m.Feed(head.revision, head.epoch, worker.unfed, worker.ended))
-            worker.unfed, worker.ended, worker.must_hear = {}, [], False
+            head, changes = self.ledger.head, _joined(worker.unfed)
+            worker.outbox.insert(0, m.Feed(head.revision, head.epoch, changes, worker.ended))
+            worker.unfed, worker.unfed_keys, worker.ended, worker.must_hear = [], 0, [], False
 
     def oldest(self, job: Job) -> int:
         """The oldest revision that the job may still read."""
@@ -201,6 +203,15 @@ class Machine:
 
     def queue_depth(self) -> int:
         return len(self.branches.live)
+
+
+def _joined(batches: list[dict[str, Stored]]) -> dict[str, Stored]:
+    if len(batches) == 1:
+        return batches[0]
+    joined: dict[str, Stored] = {}
+    for changes in batches:
+        joined.update(changes)
+    return joined
 
 
 def _given_ids(messages: list[m.Upward]) -> list[str]:

@@ -30,7 +30,7 @@ class EffectRun(Run):
         effect, worker, failure = self._effect, self.worker, None
         call = StepCall(None, effect.name, None)
         call.idempotency_key = effect.id
-        CURRENT_STEP.set(call)
+        token = CURRENT_STEP.set(call)
         try:
             with (
                 worker.telemetry.effect(effect.span, effect) if worker.telemetry else nullcontext()
@@ -41,6 +41,7 @@ class EffectRun(Run):
                     await mode.finish(result)
         except BaseException as error:
             failure = capture(error)
+        CURRENT_STEP.reset(token)
         with worker.lock:
             if not self.aborted:
                 worker.link.post(EffectDone(self.ticket, failure))

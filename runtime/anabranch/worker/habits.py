@@ -48,6 +48,7 @@ class Habit:
         self.pace = self.reported = Pace.UNKNOWN
         self.seconds = 0.0
         self.contended = 0  # Runs to go until it is forgotten.
+        self.guesses = False  # Whether a first attempt starts on this worker's unmerged writes.
         self.queued: frozenset[int] = frozenset()
         self._concurrency = concurrency
         self._cpu_seconds = 0.0
@@ -59,6 +60,8 @@ class Habit:
         """Take the measure of a first attempt."""
         if self.contended:
             self.contended -= 1
+        else:
+            self.guesses = False
         if seconds < QUICK_SECONDS:
             if self._quick_votes == _QUICK_VOTES_MAX:
                 return
@@ -70,10 +73,15 @@ class Habit:
             self._cpu_seconds += weight * (cpu_seconds - self._cpu_seconds)
         self._set_pace()
 
+    def turned_slow(self) -> None:
+        self._quick_votes, self.pace = 0, Pace.UNKNOWN
+
     def is_brief(self, seconds: float) -> bool:
         return self.pace is Pace.QUICK or 0 < self.seconds < seconds
 
     def met_contention(self) -> None:
+        # Starting on a guess costs a little, so a quick function's odd replay is let be.
+        self.guesses = self.pace is not Pace.QUICK or self.contended > _CONTENDED_FOR_RUNS - 4
         self.contended = _CONTENDED_FOR_RUNS
         self._set_pace()
 

@@ -2,6 +2,7 @@
 
 One thread runs quick functions back to back, which is far cheaper than handing each to a thread of
 its own. A second, the *seeker*, watches, and joins in as soon as the first one blocks.
+Likewise one asyncio task, a *lane*, runs async functions until one of them waits.
 """
 
 from __future__ import annotations
@@ -9,13 +10,14 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from anabranch.client.loop import call_on, on_shared_loop, shared_loop
+from anabranch.client.loop import call_on, shared_loop
 from anabranch.client.waiting import AWAITING, BLOCKING, Latch, drive
 from anabranch.model.messages import Pace
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 QUICK_SECONDS = 0.0004
 _SEEKER_NAP_SECONDS = 0.002
+_LANE_SECONDS = 0.005
 _STALLS_MAX = 3  # When so many threads in a row had to join in, the function is quick no longer.
 _IDLE_THREAD_SECONDS = 30.0
 
@@ -31,13 +34,15 @@ _IDLE_THREAD_SECONDS = 30.0
 class Pool:
     """Hold the lock to call anything here. A run's `go` must end by calling `finish`."""
 
-    def __init__(self, lock: threading.RLock) -> None:
+    def __init__(self, lock: threading.RLock, on_stall: Callable[[Run], None]) -> None:
+        self._on_stall = on_stall
         self.limit = self.running = 0
         self.ready: deque[Run] = deque()
         self.on_loop: set[Run] = set()
         self._lock = lock
         self._returning: deque[tuple[Run, Latch]] = deque()
         self._idle: list[threading.Condition] = []
+        self._lane_coming: asyncio.AbstractEventLoop | None = None
         self._last_child: Run | None = None
         self._seeking = self._closed = self._last_was_quick = False
         self._quick_in_a_row = self._last_taker = self._stalls = 0
@@ -67,6 +72,11 @@ class Pool:
         arguments = drive, run.go(BLOCKING)
         threading.Thread(target=Context().run, args=arguments, daemon=True).start()
 
+    def weed(self) -> None:
+        waiting = [run for run in self.ready if not run.aborted]
+        self.ready.clear()
+        self.ready += waiting
+
     def release(self, run: Run) -> None:
         if run.holds_slot:
             run.holds_slot = False
@@ -77,7 +87,6 @@ class Pool:
         if run.is_async:
             self.on_loop.discard(run)
             run.task = None
-            self.pump()
 
     def reenter(self, run: Run, resumed: Latch) -> None:
         """Queue for a slot again after a wait, ahead of all that has not started."""
@@ -90,7 +99,11 @@ class Pool:
             self.running += 1
 
     def pump(self) -> None:
-        if self._plain_is_next() and not self._seeking:
+        if self._is_next(is_async=True):
+            if self._lane_coming is not (loop := shared_loop()):
+                self._lane_coming = loop
+                call_on(loop, partial(self._open_lane, loop))
+        elif not self._seeking and self._is_next(is_async=False):
             self._seeking = True
             if self._idle:
                 self._idle.pop().notify()
@@ -102,8 +115,8 @@ class Pool:
         while self._idle:
             self._idle.pop().notify()
 
-    def _plain_is_next(self) -> bool:
-        """Fill free slots with all that needs no thread, and say if a thread is needed now."""
+    def _is_next(self, *, is_async: bool) -> bool:
+        """Give free slots to runs that return from a wait. Say if this kind of run can start."""
         ready = self.ready
         while self.running < self.limit:
             if self._returning:
@@ -115,20 +128,33 @@ class Pool:
                 break
             elif ready[0].aborted:
                 ready.popleft()
-            elif ready[0].is_async:
-                self._launch(ready.popleft())
             else:
-                return True
+                return ready[0].is_async == is_async
         return False
 
-    def _launch(self, run: Run) -> None:
-        self.seize(run)
-        self.on_loop.add(run)
-        loop = run.loop = shared_loop()
-        if on_shared_loop():
-            _create_task(loop, run)
-        else:
-            call_on(loop, partial(_create_task, loop, run))
+    def _open_lane(self, loop: asyncio.AbstractEventLoop) -> None:
+        asyncio.Task(self._lane(loop), loop=loop, context=Context())
+
+    async def _lane(self, loop: asyncio.AbstractEventLoop) -> None:
+        task, until = asyncio.current_task(), monotonic() + _LANE_SECONDS
+        with self._lock:
+            if self._lane_coming is loop:
+                self._lane_coming = None
+        while True:
+            with self._lock:
+                if not self._is_next(is_async=True):
+                    return self.pump()
+                run = self.ready.popleft()
+                self.seize(run)
+                self.on_loop.add(run)
+                run.task, run.loop = task, loop
+                if self._lane_coming is None:
+                    self.pump()
+            await run.go(AWAITING)
+            # The next run must inherit neither a cancellation nor context variables.
+            if run.aborted or copy_context() or monotonic() > until:
+                with self._lock:
+                    return self.pump()
 
     def _serve(self) -> None:
         me, woken = threading.get_ident(), threading.Condition(self._lock)
@@ -144,7 +170,7 @@ class Pool:
                     quick = now - began < QUICK_SECONDS
                     self._quick_in_a_row = self._quick_in_a_row + 1 if quick else 0
                 self._stalls = 0
-                if not crowded and self._plain_is_next():
+                if not crowded and self._is_next(is_async=False):
                     run = self._take(me, now)
                 else:
                     run = None
@@ -164,7 +190,7 @@ class Pool:
     def _seek(self, me: int, woken: threading.Condition) -> Run | None:
         while True:
             now = monotonic()
-            if not self._plain_is_next():
+            if not self._is_next(is_async=False):
                 self._seeking = False
                 if not self._rest(woken):
                     return None
@@ -174,7 +200,10 @@ class Pool:
                 self._seeking = False
                 if self.running:
                     self._quick_in_a_row, self._stalls = 0, self._stalls + 1
-                return self._take(me, now)
+                run = self._take(me, now)
+                if self._stalls == _STALLS_MAX and run.habit.pace is Pace.QUICK:
+                    self._on_stall(run)
+                return run
 
     def _is_sprinting(self, now: float) -> bool:
         """Whether a thread has just taken a run that is likely to be over in a moment."""
@@ -191,11 +220,7 @@ class Pool:
         run.holds_slot = True
         self.running += 1
         self._last_taker, self._last_taken_at = me, now
-        self._last_was_quick = run.habit.pace is Pace.QUICK and self._stalls < _STALLS_MAX
+        self._last_was_quick = run.habit.pace is Pace.QUICK
         if not self._seeking:
             self.pump()
         return run
-
-
-def _create_task(loop: asyncio.AbstractEventLoop, run: Run) -> None:
-    run.task = asyncio.Task(run.go(AWAITING), loop=loop, context=Context())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 
 from anabranch.model.messages import Feed
 from anabranch.model.records import Stored
@@ -23,7 +23,7 @@ class Replica:
         self._versions = Versions(values, first.revision, first.epoch)
         self.truth: View = self._versions.newest
         self.head: View = self.truth
-        self._pending: dict[Hashable, Mapping[str, Stored]] = {}
+        self._pending: dict[Hashable, Iterable, Mapping[str, Stored]] = {}
         self._unmerged: dict[str, Stored] = {}
         self._borrowers = 0
 
@@ -32,6 +32,10 @@ class Replica:
         if (feed.revision, feed.epoch) != (self.truth.revision, self.truth.epoch):
             self._versions.advance(feed.changes, feed.revision, feed.epoch)
             self.truth = self._versions.newest
+
+    def is_unmoved(self, view: View, keys: Iterable[str]) -> bool:
+        """True only if `head` and `truth` agree with the view on these keys. It reads no value."""
+        return view is self.truth and self._unmerged.keys().isdisjoint(keys)
 
     def borrow(self) -> View:
         self._borrowers += 1

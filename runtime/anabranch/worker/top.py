@@ -98,7 +98,7 @@ class TopRun(Thrifty):
         truth: View = worker.replica.truth
         if self.base is not None:
             view = truth = worker.view_at(*self.base)
-        elif self.attempts or self.habit.contended or follows is not None:
+        elif self.attempts or self.habit.guesses or follows is not None:
             with worker.lock:
                 view, truth = self._borrow_newest(), worker.replica.truth
         else:
@@ -153,6 +153,9 @@ class TopRun(Thrifty):
             return self._wait_at_gate(offer)
         if not offer.writes and offer.stands_alone(self.durable):
             return self._propose(offer, {})
+        is_simple = attempt.plain and not (offer.bases or offer.guards or self.guess)
+        if is_simple and worker.replica.is_unmoved(attempt.view, offer.reads):
+            return self._propose(offer, offer.writes)
         view = self.peek() if self.follows is None else worker.replica.head
         causes, changes = rebase(offer, view, worker.rules.terms, attempt, self._may_overwrite)
         if not causes:
@@ -191,7 +194,9 @@ class TopRun(Thrifty):
         before = self.worker.tops.get(self.follows or "")
         if before is None or self._on_truth:
             return False
-        if not before.merging and self not in before.followers:
+        if before.merging:
+            self.guess = None  # The replica's head has those writes now, as they really are.
+        elif self not in before.followers:
             before.followers += (self,)
         return before.merging
 

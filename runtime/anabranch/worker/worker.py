@@ -58,7 +58,7 @@ class Worker(Site):
         link = Link(name)
         link.endpoint = endpoint
         super().__init__(link, RemoteBlobs(link), telemetry.start("worker", tracing))
-        self.pool, self.pool_name, self.turns = Pool(self.lock), pool, Turns()
+        self.pool, self.pool_name, self.turns = Pool(self.lock, self._slowed_down), pool, Turns()
         self.habits: dict[str, Habit] = {}
         self.tops: dict[str, TopRun] = {}
         self.place = (0, 1)  # Its index among the job's general workers, and their number.
@@ -250,7 +250,12 @@ class Worker(Site):
                 unstarted = run.attempt is None and not run.aborted and run.habit is habit
                 if unstarted and isinstance(run, TopRun) and not run.at_home:
                     self.hand_back(run, None)
-            self.pool.ready = deque(run for run in self.pool.ready if not run.aborted)
+            self.pool.weed()
+
+    def _slowed_down(self, run: Run) -> None:
+        """Without waiting for the slow runs to end, so that the rest can go to other cores."""
+        run.habit.turned_slow()
+        self._report_pace(run.habit)
 
     def _set_spacing(self) -> None:
         pool, link = self.pool, self.link
