@@ -43,6 +43,7 @@ class Pool:
         self._returning: deque[tuple[Run, Latch]] = deque()
         self._idle: list[threading.Condition] = []
         self._lane_coming: asyncio.AbstractEventLoop | None = None
+        self._lane_user: Run | None = None
         self._last_child: Run | None = None
         self._seeking = self._closed = self._last_was_quick = False
         self._quick_in_a_row = self._last_taker = self._stalls = 0
@@ -150,11 +151,15 @@ class Pool:
                 run.task, run.loop = task, loop
                 if self._lane_coming is None:
                     self.pump()
+            self._lane_user = run
             await run.go(AWAITING)
             # The next run must inherit neither a cancellation nor context variables.
-            if run.aborted or copy_context() or monotonic() > until:
+            if run.aborted or copy_context():
                 with self._lock:
                     return self.pump()
+            if self._lane_user is run and monotonic() > until:  # No other lane has had a turn.
+                await asyncio.sleep(0)
+                until = monotonic() + _LANE_SECONDS
 
     def _serve(self) -> None:
         me, woken = threading.get_ident(), threading.Condition(self._lock)
