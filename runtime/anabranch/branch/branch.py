@@ -10,15 +10,15 @@ from typing import Any, NoReturn, Self
 
 from anabranch.branch.attempt import CURRENT_BRANCH, Attempt
 from anabranch.branch.children import CANCELLED, Child, Family
-from anabranch.branch.judgement import Breach
+from anabranch.branch.closing import gather_in, judge
 from anabranch.branch.parent import Parent
 from anabranch.branch.scope import HeldScope
 from anabranch.client.handle import Handle
 from anabranch.client.waiting import AWAITING, BLOCKING, Mode, drive
 from anabranch.model.errors import TravelError, UsageError
 from anabranch.model.outcome import Outcome
-from anabranch.model.proposal import Effect, Ending, Proposal
-from anabranch.model.records import AttemptRecord, Failure
+from anabranch.model.proposal import Effect, Proposal
+from anabranch.model.records import AttemptRecord
 from anabranch.model.rules import encode_limit
 from anabranch.model.task import Call, Contract, Options, freeze_call, held_options, pack_calls
 from anabranch.model.validation import check_key
@@ -172,14 +172,11 @@ class Branch(Parent, MutableMapping[str, Any]):
         family.held.append(attempt)
 
         async def merge(mode: Mode) -> Outcome[Any]:
-            proposal = conclude(attempt, codec.encode(None))
+            proposal = attempt.conclude(codec.encode(None), judge(attempt))
             child.deliver(proposal, AttemptRecord(0, 0, 0, attempt.uses))
             return child.outcome()
 
-        def discard(proposal: Proposal) -> None:
-            parent.observe_loosely(proposal)
-
-        return HeldBranch(attempt, options, merge, discard)
+        return HeldBranch(attempt, options, merge, parent.observe_loosely)
 
     def _start(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
         return Family.of(self._open).spawn(call, after)
@@ -255,29 +252,6 @@ class HeldBranch(Branch):
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
         await self._exit(error, AWAITING)
-
-
-async def gather_in(attempt: Attempt, mode: Mode) -> None:
-    """Bring in all that counts as the attempt's output: its children, and changes made in place."""
-    if attempt.family is not None:
-        await attempt.family.gather_in(mode)
-        attempt.family.close()
-    attempt.sync()
-
-
-def judge(attempt: Attempt) -> Ending | None:
-    """Whether the attempt's output is wrong on its own snapshot."""
-    reason, rules = attempt.broken, attempt.scope.site.rules
-    if reason is None and rules.any:
-        try:
-            attempt.guards = rules.judge(attempt.changes, attempt.operations, attempt.view, attempt)
-        except Breach as breach:
-            reason, attempt.guards = str(breach), breach.guards
-    return None if reason is None else Ending("rejected", Failure("Reject", reason))
-
-
-def conclude(attempt: Attempt, value: bytes) -> Proposal:
-    return attempt.conclude(value, judge(attempt))
 
 
 def current() -> Branch:

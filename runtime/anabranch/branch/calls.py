@@ -127,7 +127,7 @@ class Measured:
         assert call.attempt is not None
         self._call, self._attempt, self._began = call, call.attempt, perf_counter() - seconds_ago
         telemetry = call.attempt.scope.site.telemetry
-        self._span = telemetry.step(call.name) if telemetry is not None else _UNTRACED
+        self._span = telemetry.step(call.name, seconds_ago) if telemetry is not None else _UNTRACED
 
     def __enter__(self) -> None:
         self._describe = self._span.__enter__()

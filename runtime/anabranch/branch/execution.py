@@ -5,7 +5,8 @@ from __future__ import annotations
 from types import CoroutineType
 
 from anabranch.branch.attempt import CURRENT_BRANCH, Attempt, Unmerged
-from anabranch.branch.branch import Branch, gather_in, judge
+from anabranch.branch.branch import Branch
+from anabranch.branch.closing import gather_in, judge
 from anabranch.client.waiting import Mode
 from anabranch.model.errors import Reject
 from anabranch.model.failure import capture

@@ -10,8 +10,7 @@ from typing import Any, Final
 import click
 
 from anabranch.log import LogReader, errors, read_log
-from anabranch.model.errors import UsageError
-from anabranch.model.history import Explanation
+from anabranch.model.history import Explanation, check_kept
 from anabranch.model.outcome import ABSENT, Cause
 from anabranch.model.records import Head, Record, Stored
 from anabranch.model.values.describe import describe
@@ -34,11 +33,7 @@ class Source:
         self.reader, self.head = reader, head
 
     def kept(self, revision: int) -> int:
-        floor, newest = self.head.floor, self.head.revision
-        if not floor <= revision <= newest:
-            why = "compaction has dropped it" if revision < floor else "it does not exist yet"
-            raise UsageError(f"no revision {revision}: {why}. The log has {floor} to {newest}.")
-        return revision
+        return check_kept(self.head, revision)
 
     def above_floor(self, records: Iterable[Record]) -> Iterator[Record]:
         """Leaves out revisions that compaction has dropped, though their rows are still there."""

@@ -8,6 +8,7 @@ from anabranch.coordinator.machine import Machine
 from anabranch.log import Log
 from anabranch.model import requests
 from anabranch.model.errors import UsageError
+from anabranch.model.history import check_kept
 from anabranch.model.records import Record, RuleBook, Stamp, Stored
 from anabranch.model.values import large
 from anabranch.state.views import overlaid_keys
@@ -36,7 +37,7 @@ class Questions:
                 gone = sum(bool(value) - (key in table.values) for key, value in then.items())
                 return len(table.values) + gone
             case requests.Pin(job, token, revision):
-                revision = head.revision if revision is None else self._check_kept(revision)
+                revision = head.revision if revision is None else check_kept(self._head, revision)
                 if job in self._machine.jobs:
                     self._machine.jobs[job].pins[token] = revision
                 return revision, head.epoch
@@ -86,19 +87,12 @@ class Questions:
         return chain
 
     def _revisions(self, asked: requests.Revisions) -> tuple[list[Record], int, int]:
-        after = self._head.floor if asked.after is None else self._check_kept(asked.after)
-        until = self._head.revision if asked.until is None else self._check_kept(asked.until)
+        after = self._head.floor if asked.after is None else check_kept(self._head, asked.after)
+        until = self._head.revision if asked.until is None else check_kept(self._head, asked.until)
         found = self._log.revisions(after, until, key=asked.key, prefix=asked.prefix)
         page = list(islice(found, _PAGE_REVISIONS))
         reached = (page[-1].verdict.revision or 0) if len(page) == _PAGE_REVISIONS else until
         return page, reached, self._head.revision
-
-    def _check_kept(self, revision: int) -> int:
-        floor, newest = self._head.floor, self._head.revision
-        if not floor <= revision <= newest:
-            why = "compaction has dropped it" if revision < floor else "it does not exist yet"
-            raise UsageError(f"no revision {revision}: {why}. The log has {floor} to {newest}.")
-        return revision
 
     def _set_rules(self, rules: RuleBook, checked_at: int | None) -> None:
         if self._head.jobs or checked_at != self._head.revision:

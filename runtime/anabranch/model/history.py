@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
+from anabranch.model.errors import UsageError
 from anabranch.model.outcome import Cause
 from anabranch.model.records import (
     Cost,
     EffectRecord,
+    Head,
     Mismatch,
     Record,
     Stored,
@@ -154,6 +156,15 @@ class Stats:
             units | totals.wasted,
             units | totals.saved,
         )
+
+
+def check_kept(head: Head, revision: int) -> int:
+    if not head.floor <= revision <= head.revision:
+        why = "compaction has dropped it" if revision < head.floor else "it does not exist yet"
+        raise UsageError(
+            f"no revision {revision}: {why}. The log has {head.floor} to {head.revision}."
+        )
+    return revision
 
 
 def net_changes(records: Iterable[Record], backwards: bool) -> dict[str, tuple[Stored, Stored]]:

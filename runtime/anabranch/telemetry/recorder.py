@@ -73,17 +73,21 @@ class Recorder:
         )
         self._flusher.start()
 
-    def start(self, name: str, parent: bytes | None, attributes: Attributes) -> OpenSpan:
+    def start(
+        self, name: str, parent: bytes | None, attributes: Attributes, start: int | None = None
+    ) -> OpenSpan:
         """Without a parent, the span goes under the current one."""
         if provider := application_provider():
-            span = _tracer(provider).start_span(name, _under(parent), attributes=attributes)
+            span = _tracer(provider).start_span(
+                name, _under(parent), attributes=attributes, start_time=start
+            )
             return ProviderSpan(span)
         if not parent:
             current = trace.get_current_span()
             parent = current.context if type(current) is LeanSpan else self._enter(name, current)
         context = parent[TRACE] + self._ids.generate_span_id().to_bytes(8) + parent[FLAGS:]
         parent_id = parent[SPAN] if any(parent[SPAN]) else b""
-        return LeanSpan(self._outbox, self._users, name, context, parent_id, attributes)
+        return LeanSpan(self._outbox, self._users, name, context, parent_id, attributes, (), start)
 
     def start_merge(
         self, attempt: bytes, attributes: Attributes, rivals: Sequence[bytes], start: int

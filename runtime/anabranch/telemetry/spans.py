@@ -63,9 +63,11 @@ class Telemetry:
             yield span.context
 
     @contextmanager
-    def step(self, name: str) -> Iterator[Callable[[bool, Cost], None]]:
+    def step(self, name: str, seconds_ago: float = 0.0) -> Iterator[Callable[[bool, Cost], None]]:
         """Yields a function that takes whether the step was reused, and its cost."""
-        with self._recorder.start("anabranch.step", None, {"anabranch.step.name": name}) as span:
+        start = time.time_ns() - int(seconds_ago * 1e9) if seconds_ago else None
+        attributes: Attributes = {"anabranch.step.name": name}
+        with self._recorder.start("anabranch.step", None, attributes, start) as span:
 
             def report(reused: bool, cost: Cost) -> None:
                 span.attributes["anabranch.step.reused"] = reused

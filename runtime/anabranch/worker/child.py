@@ -32,7 +32,7 @@ class ChildRun(Run):
         proposal, record = await self.run_attempt(attempt, mode)
         with worker.lock:
             self.attempt = None
-            worker.child_ended(self)
+            worker.nursery.forget(self)
             if proposal is not None and not self.aborted:
                 order.on_done(proposal, record)
             worker.pool.finish(self)

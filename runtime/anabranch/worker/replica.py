@@ -23,7 +23,7 @@ class Replica:
         self._versions = Versions(values, first.revision, first.epoch)
         self.truth: View = self._versions.newest
         self.head: View = self.truth
-        self._pending: dict[Hashable, Iterable, Mapping[str, Stored]] = {}
+        self._pending: dict[Hashable, Mapping[str, Stored]] = {}
         self._unmerged: dict[str, Stored] = {}
         self._borrowers = 0
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Hashable, Iterable, Mapping
-from functools import partial
 from time import monotonic
 from typing import ClassVar
 
@@ -18,15 +17,13 @@ from anabranch.model import messages as m
 from anabranch.model import requests
 from anabranch.model.errors import AnabranchError
 from anabranch.model.hosting import Endpoint
-from anabranch.model.proposal import Proposal
-from anabranch.model.records import AttemptRecord, Stored
+from anabranch.model.records import Stored
 from anabranch.model.shipping import classes
 from anabranch.model.shipping.resource import close_resources
-from anabranch.model.task import NO_OPTIONS, Call
-from anabranch.state.views import Overlay, View
-from anabranch.worker.child import ChildRun
+from anabranch.state.views import View
 from anabranch.worker.effect import EffectRun
 from anabranch.worker.habits import Habit
+from anabranch.worker.nursery import Nursery
 from anabranch.worker.pool import Pool
 from anabranch.worker.replica import Replica
 from anabranch.worker.run import Run
@@ -59,12 +56,12 @@ class Worker(Site):
         link.endpoint = endpoint
         super().__init__(link, RemoteBlobs(link), telemetry.start("worker", tracing))
         self.pool, self.pool_name, self.turns = Pool(self.lock, self._slowed_down), pool, Turns()
+        self.nursery = Nursery(self)
         self.habits: dict[str, Habit] = {}
         self.tops: dict[str, TopRun] = {}
         self.place = (0, 1)  # Its index among the job's general workers, and their number.
         self._job = job
         self._runs: dict[int, Run] = {}
-        self._children: dict[str, set[ChildRun]] = {}  # Those beside their parents, by root.
         self._codes = m.CodeTable()
         self._fed = threading.Condition(self.lock)
         self._to_wake: deque[TopRun] = deque()
@@ -72,7 +69,7 @@ class Worker(Site):
         self._load: m.Load | None = None
         self._orphans: tuple[float, object] | None = None
         self._drain_by: float | None = None
-        self._concurrency = self._ticket = self._slots_serial = self._children_started = 0
+        self._concurrency = self._ticket = self._slots_serial = 0
         self._waking = self._is_new = False
         self._closed = threading.Event()
         self._open.add(self)
@@ -178,7 +175,7 @@ class Worker(Site):
         code, resume = self._codes.codes[submit.code], self._resume
         run: Run
         if submit.fork is not None:
-            run = ChildRun(self, self._order_from_afar(submit, submit.fork))
+            run = self.nursery.foster(submit, submit.fork, code)
         else:
             run = self.tops[submit.id] = top = TopRun(self, submit, code)
             if resume is not None:
@@ -198,33 +195,13 @@ class Worker(Site):
         else:
             self.pool.submit(run, first=first)
 
-    def _order_from_afar(self, submit: m.Submit, fork: m.Fork) -> Order:
-        assert submit.base is not None
-        view = Overlay(self.view_at(*submit.base), fork.guess.values)
-        call = Call(self._codes.codes[submit.code], submit.arguments, submit.options)
-
-        def report(proposal: Proposal, attempt: AttemptRecord | None) -> None:
-            self.link.post(m.ChildDone(submit.id, proposal, attempt, submit.ticket))
-
-        def draft(guess: m.Guess) -> None:
-            self.link.post(m.Drafted(submit.ticket, guess))
-
-        def start() -> None:
-            if call.options is not None and call.options.timeout is not None:
-                with self.lock:
-                    self.link.post(m.Started(submit.ticket))
-
-        staged = fork.guess.blobs
-        return Order(call, fork, view, view, staged, submit.span, False, start, draft, report)
-
     def _drop(self, run: Run, at_once: bool) -> None:
         if type(run) is TopRun:
             if self.tops.get(run.id) is run:
                 del self.tops[run.id]
             self.replica.withdraw(run)
-            if self._children:
-                for child in list(self._children.get(run.id, ())):
-                    child.abort(at_once)
+            if self.nursery.by_root:
+                self.nursery.abort_all(run.id, at_once)
             if run.proposed:
                 run.attempt = None  # Breaks a cycle, so that all of it is freed now.
                 run.aborted = True
@@ -308,37 +285,9 @@ class Worker(Site):
             self.link.flush(max(self.link.spacing, _LOAD_DELAY_SECONDS))
 
     def start_child(self, order: Order) -> Stop:
-        if self._belongs_elsewhere(order):
-            return super().start_child(order)
-        run = ChildRun(self, order)
-        self._children.setdefault(run.root, set()).add(run)
-        self.pool.submit_child(run)
-        self.pool.pump()
-        self.load_changed()
-        return partial(self._stop_child, run)
-
-    def _belongs_elsewhere(self, order: Order) -> bool:
-        if (order.call.options or NO_OPTIONS).resources:
-            return True
-        habit, workers = self.habits.get(order.call.code.kind), self.place[1]
-        pace = habit.pace if habit else m.Pace.UNKNOWN
-        stays = pace is m.Pace.QUICK or (order.stays_near and pace is not m.Pace.HEAVY)
-        if stays or workers < 2 or self.pool_name:
-            return False
-        self._children_started += 1
-        return self._children_started % workers != 1
-
-    def _stop_child(self, run: ChildRun, at_once: bool) -> None:
-        with self.lock:
-            run.abort(at_once)
-            if run.attempt is None:
-                self.child_ended(run)
-
-    def child_ended(self, run: ChildRun) -> None:
-        siblings = self._children.get(run.root, set())
-        siblings.discard(run)
-        if not siblings:
-            self._children.pop(run.root, None)
+        return (
+            self.nursery.start(order) if self.nursery.keeps(order) else super().start_child(order)
+        )
 
     def _tick(self) -> None:
         watchdog = LoopWatchdog()

@@ -1,0 +1,85 @@
+"""Where a worker's children run: beside their parent, or on another worker that has room."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from anabranch.branch.site import Order, Stop
+from anabranch.model import messages as m
+from anabranch.model.proposal import Proposal
+from anabranch.model.records import AttemptRecord
+from anabranch.model.shipping.code import Code
+from anabranch.model.task import NO_OPTIONS, Call
+from anabranch.state.views import Overlay
+from anabranch.worker.child import ChildRun
+
+if TYPE_CHECKING:
+    from anabranch.worker.worker import Worker
+
+
+class Nursery:
+    """Hold the worker's lock to call anything here."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self.by_root: dict[str, set[ChildRun]] = {}  # Those beside their parents.
+        self._movable = 0
+
+    def keeps(self, order: Order) -> bool:
+        worker = self._worker
+        if (order.call.options or NO_OPTIONS).resources:
+            return False
+        habit, workers = worker.habits.get(order.call.code.kind), worker.place[1]
+        pace = habit.pace if habit else m.Pace.UNKNOWN
+        stays = pace is m.Pace.QUICK or (order.stays_near and pace is not m.Pace.HEAVY)
+        if stays or workers < 2 or worker.pool_name:
+            return True
+        self._movable += 1
+        return self._movable % workers == 1
+
+    def start(self, order: Order) -> Stop:
+        worker = self._worker
+        run = ChildRun(worker, order)
+        self.by_root.setdefault(run.root, set()).add(run)
+        worker.pool.submit_child(run)
+        worker.pool.pump()
+        worker.load_changed()
+        return partial(self._stop, run)
+
+    def foster(self, submit: m.Submit, fork: m.Fork, code: Code) -> ChildRun:
+        """A child whose parent is elsewhere, and hears of it through the coordinator."""
+        assert submit.base is not None
+        worker, post = self._worker, self._worker.link.post
+        view = Overlay(worker.view_at(*submit.base), fork.guess.values)
+
+        def start() -> None:
+            if (submit.options or NO_OPTIONS).timeout is not None:
+                with worker.lock:
+                    post(m.Started(submit.ticket))
+
+        def draft(guess: m.Guess) -> None:
+            post(m.Drafted(submit.ticket, guess))
+
+        def report(proposal: Proposal, attempt: AttemptRecord | None) -> None:
+            post(m.ChildDone(submit.id, proposal, attempt, submit.ticket))
+
+        call, staged = Call(code, submit.arguments, submit.options), fork.guess.blobs
+        order = Order(call, fork, view, view, staged, submit.span, False, start, draft, report)
+        return ChildRun(worker, order)
+
+    def abort_all(self, root: str, at_once: bool) -> None:
+        for run in list(self.by_root.get(root, ())):
+            self._stop(run, at_once)
+
+    def forget(self, run: ChildRun) -> None:
+        siblings = self.by_root.get(run.root, set())
+        siblings.discard(run)
+        if not siblings:
+            self.by_root.pop(run.root, None)
+
+    def _stop(self, run: ChildRun, at_once: bool) -> None:
+        with self._worker.lock:
+            run.abort(at_once)
+            if run.attempt is None:
+                self.forget(run)
