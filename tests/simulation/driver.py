@@ -66,6 +66,7 @@ class Driver(Peer):
         for handle in self._unfinished.values():
             self._cancel(handle)
         self._leave = m.Leave(at_once=True)
+        self.was_cut = True  # Once it has left, nothing need be kept for it.
         self.post(self._leave)
 
     def lose_worker(self, name, lingers):

@@ -276,6 +276,7 @@ class Child(Handle[T_co]):
         if not self.replays or (most is not None and self.attempts >= most):
             return False
         self._causes += causes
+        self._written_before = len(self.family.parent.changes)
         self._trace("stale", causes)
         self.run(view)
         return True

@@ -109,7 +109,8 @@ class Accounts:
         """Undo the steps of branches whose job died, and which no rerun can resume."""
         attached = self._ledger.head.jobs
         for branch, stored in self._ledger.archive.orphans().items():
-            if stored[0].job not in attached:
+            is_settled = (branch, stored[0].step.key) in self._ledger.batch.steps
+            if stored[0].job not in attached and not is_settled:
                 # The job may yet come back, and must not merge on what has been undone.
                 verdict = Verdict(branch, "cancelled", None, attempts=0, failure=_ORPHANED)
                 record = Record(verdict, "branch", now, [])

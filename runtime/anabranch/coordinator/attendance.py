@@ -66,8 +66,9 @@ class Attendance:
             if not self._shared:  # Any other is the job of an earlier run.
                 head.jobs = {name: it for name, it in head.jobs.items() if name == greeting.job}
             job = Job(greeting.job, now, greeting.settings)
-            job.heard = head.batch if greeting.heard is None else greeting.heard
-            job.spent = head.jobs.setdefault(job.name, JobRecord(job.heard, head.revision)).spent
+            stored = head.jobs.setdefault(job.name, JobRecord(head.batch, head.revision))
+            job.heard = stored.heard if greeting.heard is None else greeting.heard
+            job.spent = stored.spent
             self.jobs[job.name] = self.peers[job.name] = job
             if job.settings.resume_effects:
                 self._outbox.adopt(job, head.jobs.keys() - {job.name})
@@ -203,7 +204,8 @@ class Attendance:
                 self._pass_effects_on()
 
     def _check_job(self, job: Job, silence: float) -> None:
-        if self._shared and silence > JOB_SILENCE_SECONDS:
+        # A job that only ever greeted may be the echo of one that has left.
+        if (self._shared or not job.has_spoken) and silence > JOB_SILENCE_SECONDS:
             self._drop(job)
             self._pass_effects_on()
         elif job.heard + 100 < self._ledger.head.batch and not (job.outbox or job.verdicts):

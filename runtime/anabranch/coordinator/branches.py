@@ -69,7 +69,8 @@ class Branches:
         if fell_in and (fell_in > self._ledger.head.batch or not (options and options.id)):
             return
         if options is not None and options.id is not None:
-            claim = task.claim if task else self._claims.get(submit.id)
+            known = self._ledger.batch.claims.get(submit.id) or self._claims.get(submit.id)
+            claim = task.claim if task else known
             if self._answer_from_claim(job, submit, claim, live=task is not None):
                 return
         if task is None:

@@ -68,6 +68,7 @@ class Machine:
                         self.branches.admit(peer, message, codes[message.code])
                 elif not (isinstance(message, m.Hold) and message.id in answered):
                     self._from_driver(peer, message)
+            peer.has_spoken |= not isinstance(first, m.Join)
             peer.heard = max(peer.heard, heard)
             if peer.fallen:
                 peer.fallen = {id: batch for id, batch in peer.fallen.items() if batch > heard}

@@ -53,7 +53,7 @@ class Job(Peer):
         self.classes: bytes | None = None
         self.spent: Cost = {}
         self.heard = 0
-        self.leaving = False
+        self.has_spoken = self.leaving = False
 
 
 class Worker(Peer):
