@@ -38,10 +38,12 @@ class RayHost:
     ) -> None:
         self._name, self._pinned = name, pin_coordinator
         self._workers, self._most_workers = workers, most_workers
+        folder = os.getcwd()  # Once connected, a node on this machine may unpack it anew.
         self._connection = connect(address)
         node = private_node()
         self.private = node is not None
-        self._surroundings = Surroundings.capture(node.variables_at_start if node else frozenset())
+        inherited = node.variables_at_start if node else frozenset()
+        self._surroundings = Surroundings.capture(folder, inherited)
         self._runtime_env = prepare(runtime_env)
 
     def start(

@@ -26,10 +26,10 @@ class Surroundings:
     unset: frozenset[str]
 
     @classmethod
-    def capture(cls, inherited: frozenset[str]) -> Self:
+    def capture(cls, folder: str, inherited: frozenset[str]) -> Self:
         """`inherited` names the variables that actors are known to get from an earlier self."""
-        path = [os.path.abspath(entry) for entry in sys.path]
-        return cls(_machine(), path, os.getcwd(), dict(os.environ), inherited - set(os.environ))
+        path = [os.path.normpath(os.path.join(folder, entry)) for entry in sys.path]
+        return cls(_machine(), path, folder, dict(os.environ), inherited - set(os.environ))
 
     def adopt(self, runtime_env: Mapping[str, Any]) -> None:
         """Take them on, except where `runtime_env` or Ray has decided otherwise."""
