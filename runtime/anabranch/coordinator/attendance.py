@@ -87,8 +87,8 @@ class Attendance:
         if unfinished and greeting.heard is not None:
             records = self._ledger.archive.records(greeting.heard)
             missed = {r.verdict.id: r.verdict for r in records if r.verdict.id in unfinished}
-            for id, stored in self._ledger.archive.steps(missed).items():
-                if any(each.step.undo for each in stored):
+            for id, steps in self._ledger.archive.steps(missed).items():
+                if any(each.step.undo for each in steps):
                     del missed[id]  # That was an earlier run of the id: these await a verdict.
         job.fallen |= {id: head.batch for id, it in missed.items() if it.status not in MERGED}
         job.outbox.append(m.Ended(head.batch, list(missed.values())))
