@@ -16,6 +16,7 @@ from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING
+from weakref import ref
 
 from anabranch.client.loop import call_on, shared_loop
 from anabranch.client.waiting import AWAITING, BLOCKING, Latch, drive
@@ -44,7 +45,7 @@ class Pool:
         self._idle: list[threading.Condition] = []
         self._lane_coming: asyncio.AbstractEventLoop | None = None
         self._lane_user: Run | None = None
-        self._last_child: Run | None = None
+        self._last_child: ref[Run] | None = None  # Weak, or it would keep its snapshot alive.
         self._seeking = self._closed = self._last_was_quick = False
         self._quick_in_a_row = self._last_taker = self._stalls = 0
         self._last_taken_at = 0.0
@@ -62,7 +63,8 @@ class Pool:
 
     def submit_child(self, run: Run) -> None:
         """Depth first, which bounds the parents that wait, and siblings in their order."""
-        elder, self._last_child, place = self._last_child, run, 0
+        elder = self._last_child() if self._last_child else None
+        self._last_child, place = ref(run), 0
         if elder is not None and elder.id.rpartition("/")[0] == run.id.rpartition("/")[0]:
             with suppress(ValueError):
                 place = self.ready.index(elder) + 1
@@ -178,7 +180,7 @@ class Pool:
                 if not crowded and self._is_next(is_async=False):
                     run = self._take(me, now)
                 else:
-                    run = None
+                    run = None  # An idle thread must not keep its last run's snapshot alive.
                     self.pump()
                     run = self._seek(me, woken) if self._rest(woken) else None
 
