@@ -25,6 +25,24 @@ def test_branches_queue_on_a_value_that_feeds_a_paid_call(open_runtime):
         assert rt.stats().steps_run < 120  # Racing would pay about four times for each.
 
 
+def test_a_queue_stays_whole_when_its_function_stops_needing_every_core():
+    @ab.step
+    def digest(text):
+        began = time.thread_time()
+        while text < 4 and time.thread_time() - began < 0.05:
+            pass
+        time.sleep(0.01)
+        return text + 1
+
+    def edit(b, key):
+        b[key] = digest(b.get(key, 0))
+
+    with ab.open(address="local", workers=2, concurrency=8) as rt:
+        rt.map(edit, ["one", "other"] * 100)  # The two have different homes at first.
+        assert dict(rt.snapshot()) == {"one": 100, "other": 100}
+        assert rt.stats().steps_run < 260  # A split queue pays twice for one key's edits.
+
+
 def test_branches_do_not_queue_on_a_counter_beside_a_paid_call(open_runtime, signals):
     @ab.step
     def quote(wave):

@@ -5,7 +5,7 @@ from collections import deque
 
 from anabranch.coordinator.roster import Job, Task, Worker
 from anabranch.coordinator.slots import general_workers
-from anabranch.model.messages import Dismiss, Guess, Pace, Resume, Staff, Submit, home_of
+from anabranch.model.messages import Dismiss, Guess, Pace, Resume, Spread, Staff, Submit, home_of
 from anabranch.model.records import StepRecord, within_scope
 
 # Quick branches are sent far ahead, so that a worker stays busy while batches travel.
@@ -45,6 +45,11 @@ def recall(task: Task) -> None:
 
 
 def dispatch(job: Job, now: float) -> None:
+    spread = {kind for kind, pace in job.paces.items() if pace is Pace.HEAVY}
+    for worker in job.workers:
+        if worker.spread != spread:
+            worker.spread = spread
+            worker.outbox.append(Spread(spread))
     for pool, queue in job.queues.items():
         if pool:
             _dispatch_dedicated(job, pool, queue, now)
@@ -63,15 +68,16 @@ def _dispatch_general(job: Job, queue: deque[Task], workers: list[Worker]) -> No
                 worker, room = min(others or workers, key=_backlog), math.inf
             elif isinstance(task.message, Submit) and task.message.base is not None:
                 worker, room = first, math.inf  # The merge of a held branch takes no place.
+            elif task.home is not None:
+                worker = workers[home_of(task.home, len(workers), pace is Pace.HEAVY)]
+                room = math.inf
             elif pace is Pace.QUICK:
                 worker, room = first, _QUICK_BACKLOG
             elif pace is Pace.CONTENDED or (task.lane and pace is not Pace.HEAVY):
                 worker, room = first, 2 * concurrency
-            elif task.home is not None:
-                worker, room = workers[home_of(task.home, len(workers))], math.inf
             else:
                 worker, room = min(workers, key=_backlog), 1.5 * concurrency / len(workers)
-            if worker.backlog >= room and task.home is None:
+            if worker.backlog >= room:
                 return
             _assign(task, worker)
         queue.popleft()
@@ -114,9 +120,9 @@ def _assign(task: Task, worker: Worker) -> None:
         worker.outbox.append(worker.codes_out.define(code))
     if task.steps or task.attempts or task.claim or task.ancestry or task.root or task.home:
         steps = child_steps(task) if task.root else list((task.steps or {}).values())
-        runs, at_home = task.claim.runs if task.claim else 0, task.home is not None
+        runs = task.claim.runs if task.claim else 0
         guess = inherited(task) if task.follows and task.ancestry else None
-        resume = Resume(steps, len(task.attempts), runs, task.bases or {}, guess, at_home)
+        resume = Resume(steps, len(task.attempts), runs, task.bases or {}, guess, task.home)
         worker.outbox.append(resume)
     if (task.lane or task.ancestry) and isinstance(message, Submit):
         message.follows = task.follows.id if task.follows else None

@@ -67,6 +67,7 @@ class Worker(Peer):
         self.slots = 0  # As last told.
         self.slots_held = 0  # What it may still be using: it is told to shrink before others grow.
         self.slots_serial = 0
+        self.spread: set[str] = set()  # As last told.
         self.unfed: list[dict[str, Stored]] = []  # The changes of each batch since its last feed.
         self.unfed_keys = 0
         self.ended: list[int] = []

@@ -36,9 +36,9 @@ class Pace(IntEnum):
     HEAVY = 4  # Needs every core.
 
 
-def home_of(key: str, workers: int) -> int:
-    """Which of a job's general workers queues the heavy branches that contend for this key."""
-    return crc32(key.encode()) % workers
+def home_of(key: str, workers: int, is_spread: bool) -> int:
+    """Which of a job's general workers gathers a function's branches that contend for this key."""
+    return crc32(key.encode()) % workers if is_spread else 0
 
 
 class Message(Packed, tag=True):
@@ -292,6 +292,12 @@ class Slots(Message):
     workers: int  # and their number.
 
 
+class Spread(Message):
+    """The functions whose hot keys have homes on all workers. All must agree, or a queue splits."""
+
+    kinds: set[str]
+
+
 class Resume(Message):
     """What earlier dispatches of a task left behind. Comes just before its `Submit`."""
 
@@ -300,7 +306,7 @@ class Resume(Message):
     runs: int
     bases: dict[str, Stored]
     guess: Guess | None
-    at_home: bool
+    home: str | None
 
 
 class Refused(Message):
@@ -352,8 +358,8 @@ Upward: TypeAlias = (
     | Paced | Started | Drafted | Retried | Propose | Reserve | Returned | EffectDone | Drained
 )  # fmt: skip
 Downward: TypeAlias = (
-    _BothWays | Ended | Staff | Staffed | Dismiss | Left | Welcome | Feed | Slots | Resume
-    | Refused | Opened | Redrafted | ChildStarted | ChildDrafted | Granted
+    _BothWays | Ended | Staff | Staffed | Dismiss | Left | Welcome | Feed | Slots | Spread
+    | Resume | Refused | Opened | Redrafted | ChildStarted | ChildDrafted | Granted
     | RunEffect | Drain | Receipt | Spent
 )  # fmt: skip
 

@@ -6,6 +6,8 @@ Branches queue on a family only while its staleness wastes paid work.
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from anabranch.branch.attempt import Attempt
@@ -20,6 +22,7 @@ _QUICK_VOTES_NEEDED, _QUICK_VOTES_MAX = 8, 64
 _CONTENDED_FOR_RUNS = 1024
 _HEAVY_CORES = 0.7
 _HEAVY_SECONDS = 0.004  # Well above what the runtime itself adds to a branch with a few steps.
+_CPU_SAMPLES = 16
 _BLAME_MIN, _BLAME_MAX = -4, 2
 # While branches queue no waste shows, so now and then one goes ahead to see if it would be wasted.
 _PROBE_EVERY_WAITS = 40
@@ -29,7 +32,7 @@ _PROBE_EVERY_WAITS = 40
 class Suspicion:
     """A stale attempt, until its replay shows whether its work was wasted."""
 
-    families: dict[int, str]  # Those that were stale, each with its key.
+    families: set[int]  # Those that were stale.
     written: set[int]
     steps: set[bytes]
     bare_seconds: float
@@ -39,7 +42,7 @@ class Suspicion:
         stale = {cause.key for cause in causes if cause.kind == "value"}
         families = {place: key for place, key in enumerate(attempt.reads) if key in stale}
         written = {place for place, key in families.items() if key in attempt.changes}
-        return cls(families, written, set(attempt.steps), seconds - attempt.step_seconds)
+        return cls(set(families), written, set(attempt.steps), seconds - attempt.step_seconds)
 
 
 class Habit:
@@ -51,7 +54,8 @@ class Habit:
         self.guesses = False  # Whether a first attempt starts on this worker's unmerged writes.
         self.queued: frozenset[int] = frozenset()
         self._concurrency = concurrency
-        self._cpu_seconds = 0.0
+        self._cpu_samples: deque[float] = deque(maxlen=_CPU_SAMPLES)
+        self._is_heavy = False
         self._quick_votes = self._waits = 0
         self._blame: dict[int, int] = {}
         self._written: set[int] = set()
@@ -70,8 +74,16 @@ class Habit:
             self._quick_votes = max(self._quick_votes - 1 - min(int(seconds * 1000), 15), 0)
             weight = 0.2 if self.seconds else 1.0
             self.seconds += weight * (seconds - self.seconds)
-            self._cpu_seconds += weight * (cpu_seconds - self._cpu_seconds)
+            self._weigh(cpu_seconds)
         self._set_pace()
+
+    def _weigh(self, cpu_seconds: float) -> None:
+        samples = self._cpu_samples
+        samples.append(cpu_seconds)
+        # The costliest run is left out, as it may have paid for imports or for a collection.
+        usual = (sum(samples) - max(samples)) / max(len(samples) - 1, 1)
+        cores = self._concurrency * usual / self.seconds
+        self._is_heavy = cores > _HEAVY_CORES and usual > min(_HEAVY_SECONDS, self.seconds / 4)
 
     def turned_slow(self) -> None:
         self._quick_votes, self.pace = 0, Pace.UNKNOWN
@@ -86,10 +98,9 @@ class Habit:
         self._set_pace()
 
     def _set_pace(self) -> None:
-        cores = self._concurrency * self._cpu_seconds / self.seconds if self.seconds else 0.0
         if self._quick_votes >= _QUICK_VOTES_NEEDED:
             self.pace = Pace.QUICK
-        elif cores > _HEAVY_CORES and self._cpu_seconds > min(_HEAVY_SECONDS, self.seconds / 4):
+        elif self._is_heavy:
             self.pace = Pace.HEAVY
         elif self.contended:
             self.pace = Pace.CONTENDED
@@ -107,7 +118,7 @@ class Habit:
             if rank == max(ranks.values()):
                 self._reblame(place, +1)
 
-    def acquit(self, families: dict[int, str]) -> None:
+    def acquit(self, families: Iterable[int]) -> None:
         for place in families:
             self._reblame(place, -1)
 

@@ -7,6 +7,7 @@ under the worker's lock whenever an attempt has finished or news has come.
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING
 
 from anabranch.branch.attempt import Attempt
@@ -20,7 +21,8 @@ from anabranch.model.task import NO_OPTIONS
 from anabranch.model.values import large
 from anabranch.state.rebase import moved, rebase
 from anabranch.state.views import Overlay, View
-from anabranch.worker.thrift import Thrifty
+from anabranch.worker.run import Run
+from anabranch.worker.thrift import Thrift
 
 if TYPE_CHECKING:
     from anabranch.worker.worker import Worker
@@ -34,7 +36,7 @@ _BRIEF_ATTEMPTS_MAX, _SHARED_LEASES_MAX = 8, 3
 _CONTRACT_CAUSES = ("epoch", "provenance", "revision")
 
 
-class TopRun(Thrifty):
+class TopRun(Run):
     attempts = 0
     idle = False  # It waits for news, without a slot or a thread.
     proposed = False  # The coordinator owes it an answer.
@@ -45,6 +47,14 @@ class TopRun(Thrifty):
     in_lane = False
     base: tuple[int, int] | None = None
 
+    # Its place in queues.
+    home: str | None = None  # The key whose home it was sent to. It follows no other.
+    turns: tuple[str, ...] = ()
+    parked_on: str | None = None
+    parks = 0
+    jumps_queues = False
+
+    _thrift: Thrift | None = None
     _record: AttemptRecord
     _proposal: Proposal | None = None  # As the last attempt made it.
     _offer: Proposal | None = None  # The same, or as amended since.
@@ -109,8 +119,8 @@ class TopRun(Thrifty):
         attempt = Attempt(self, view, truth, self.attempts + 1)
         if self.guess is not None:
             attempt.staged.update(self.guess.blobs)
-        if self.habit.queued or self._suspicion is not None:
-            self.prepare(attempt)
+        if self.habit.queued or (self._thrift is not None and self._thrift.suspicion):
+            attempt.turnstile = partial(worker.turns.before_reading, self, attempt)
         proposal, self._record = await self.run_attempt(attempt, mode)
         if self.parked_on is None:
             self.attempts += 1
@@ -146,9 +156,10 @@ class TopRun(Thrifty):
         if self._breaches is not None:
             return self._stale(self._breaches)
         if offer is None:
-            return self.parked_on is None or self.park()
-        if self._suspicion is not None:
-            self.replay_finished(attempt, self._record)
+            key, self.parked_on = self.parked_on, None
+            return key is None or worker.turns.park(self, key)
+        if self._thrift is not None:
+            self._thrift.replay_finished(self, attempt, self._record)
         if self.follows is not None and not self._gate_is_ajar():
             return self._wait_at_gate(offer)
         if not offer.writes and offer.stands_alone(self.durable):
@@ -222,7 +233,7 @@ class TopRun(Thrifty):
             worker.replica.lay(self, changes)
         worker.link.post(m.Propose(self.ticket, offer, self._record))
         if self.turns:
-            self.give_up_turns(changes)
+            worker.turns.proposed(self, changes)
         if self.followers:
             followers, self.followers = self.followers, ()
             worker.wake(followers)
@@ -250,8 +261,11 @@ class TopRun(Thrifty):
         if self._refusals or not self._brief or self.attempts > _BRIEF_ATTEMPTS_MAX:
             self._set_back()
         self._refusals = 0
-        self.went_stale(attempt, causes, record)
-        return not self.moves_home(causes[0].key if causes else None) and self._ready()
+        self._thrift = self._thrift or Thrift()
+        self._thrift.went_stale(self, attempt, record)
+        # Replays chain where their rivals are. Those that need every core move only to queue.
+        key = causes[0].key if causes and self.code.kind not in self.worker.spread else None
+        return not (key is not None and self.worker.sends_home(self, key)) and self._ready()
 
     def _set_back(self) -> None:
         if self.follows is None:  # Losing to its own predecessors is no starvation.
@@ -280,7 +294,7 @@ class TopRun(Thrifty):
         )
         self.worker.link.post(wish)
         self._awaits_lease = self.jumps_queues = True
-        self.give_up_turns(None)
+        self.worker.turns.release(self)
         return False
 
     # News, from the coordinator or from another run. The lock is held.
@@ -350,8 +364,14 @@ class TopRun(Thrifty):
         with self.worker.lock:
             return self._borrow_newest()
 
-    def may_restart(self) -> bool:
-        return self._may_replay(self.attempts + 1) and not self._on_truth
+    def before_paying(self, attempt: Attempt, name: str, key: bytes) -> None:
+        self._thrift = self._thrift or Thrift()
+        self._thrift.before_paying(self, attempt, name, key)
+
+    def restarts_for_free(self, attempt: Attempt) -> bool:
+        """Whether it may restart now, and would throw away nothing that has been paid for."""
+        at_rest = not attempt.steps_flying and attempt.family is None
+        return at_rest and not self._on_truth and self._may_replay(self.attempts + 1)
 
     def excuse_setback(self) -> None:
         self._setbacks = max(self._setbacks - 1, 0)
@@ -359,7 +379,7 @@ class TopRun(Thrifty):
     def abort(self, at_once: bool = True) -> None:
         super().abort(at_once)
         if self.turns:
-            self.give_up_turns(None)
+            self.worker.turns.release(self)
 
 
 def _output(proposal: Proposal) -> object:

@@ -55,11 +55,12 @@ class Worker(Site):
         link = Link(name)
         link.endpoint = endpoint
         super().__init__(link, RemoteBlobs(link), telemetry.start("worker", tracing))
-        self.pool, self.pool_name, self.turns = Pool(self.lock, self._slowed_down), pool, Turns()
-        self.nursery = Nursery(self)
+        self.pool, self.pool_name = Pool(self.lock, self._slowed_down), pool
+        self.turns, self.nursery = Turns(self), Nursery(self)
         self.habits: dict[str, Habit] = {}
         self.tops: dict[str, TopRun] = {}
         self.place = (0, 1)  # Its index among the job's general workers, and their number.
+        self.spread: set[str] = set()
         self._job = job
         self._runs: dict[int, Run] = {}
         self._codes = m.CodeTable()
@@ -96,7 +97,7 @@ class Worker(Site):
         # Their branches will be dispatched again, perhaps here, where calls may still be under way.
         self._orphans = monotonic() + _ORPHANED_SECONDS, list(self._memories.values())
         self._drop_all(at_once=False)
-        self._codes, self._load, self._ticket = m.CodeTable(), None, 0
+        self._codes, self._load, self._ticket, self.spread = m.CodeTable(), None, 0, set()
         for habit in self.habits.values():
             habit.reported = m.Pace.UNKNOWN
 
@@ -151,6 +152,8 @@ class Worker(Site):
             case m.Slots(count, serial, index, workers):
                 self.pool.limit, self._slots_serial, self.place = count, serial, (index, workers)
                 self.link.flush()
+            case m.Spread(kinds):
+                self.spread = kinds
             case m.Classes(shipment):
                 classes.install(shipment)
             case m.StepDone(_, step, ticket=ticket) if ticket in self._runs:
@@ -180,7 +183,7 @@ class Worker(Site):
             run = self.tops[submit.id] = top = TopRun(self, submit, code)
             if resume is not None:
                 top.attempts, top.runs, top.bases = resume.attempts, resume.runs, resume.bases
-                top.guess, top.at_home = resume.guess, resume.at_home
+                top.guess, top.home = resume.guess, resume.home
         if resume is not None:
             self._resume = None
             if resume.steps:
@@ -225,7 +228,7 @@ class Worker(Site):
         if misplaced and not self.pool_name:
             for run in list(reversed(self.pool.ready)):
                 unstarted = run.attempt is None and not run.aborted and run.habit is habit
-                if unstarted and isinstance(run, TopRun) and not run.at_home:
+                if unstarted and isinstance(run, TopRun) and run.home is None:
                     self.hand_back(run, None)
             self.pool.weed()
 
@@ -274,6 +277,18 @@ class Worker(Site):
         woken = [self.pool.ready.popleft() for _ in range(len(self.pool.ready) - waiting)]
         self.pool.ready.extendleft(woken)
 
+    def is_home(self, run: TopRun, key: str) -> bool:
+        index, workers = self.place
+        is_spread = run.code.kind in self.spread
+        return index < 0 or index == m.home_of(run.home or key, workers, is_spread)
+
+    def sends_home(self, run: TopRun, key: str) -> bool:
+        """Hand the branch back if its rivals gather on another worker."""
+        away = not self.is_home(run, key)
+        if away:
+            self.hand_back(run, run.home or key)
+        return away
+
     def hand_back(self, run: Run, key: str | None) -> None:
         del self._runs[run.ticket]
         self.link.post(m.Returned(run.ticket, key))
@@ -293,7 +308,7 @@ class Worker(Site):
         watchdog = LoopWatchdog()
         while not self._closed.wait(_TICK_SECONDS):
             with self.lock:
-                self.wake(self.turns.expire())
+                self.turns.expire()
                 self.pool.pump()
                 self._check_drained()
                 if self._orphans and self._orphans[0] < monotonic():
