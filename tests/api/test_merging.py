@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import enum
 import math
+import random
 import uuid
 from decimal import Decimal
 
@@ -70,6 +71,36 @@ def test_dependencies(rt, before, use, rival, status, why):
     assert outcome.status == status
     assert (outcome.phantoms or {cause.kind for cause in outcome.causes}) == {why}
     assert ("done" in rt.snapshot()) == outcome.merged
+
+
+@pytest.mark.parametrize(
+    ("use", "seen"), [(lambda b: b.scan("p/"), 1), (len, "(present, not read)")]
+)
+def test_a_scan_s_causes_tell_what_went_and_what_came(rt, use, seen):
+    outcome = against(rt, {"p/old": 1}, use, lambda b: put(b, "p/new", b.pop("p/old") + 1))
+    scans = [(cause.key, cause.seen, cause.now) for cause in outcome.causes if cause.kind == "scan"]
+    assert scans == [("p/new", ab.ABSENT, 2), ("p/old", seen, ab.ABSENT)]
+
+
+def test_a_scan_does_not_depend_on_a_key_that_the_branch_had_set(rt):
+    outcome = against(rt, {}, lambda b: (put(b, "p/x", 1), b.scan("p/")), sets("p/x", 1))
+    assert outcome.status == "rebased"
+
+
+def test_scans_follow_the_branch_s_own_writes(rt):
+    def churn(b):
+        rng, model = random.Random(0), dict(b)
+        for n in range(400):
+            key, prefix = f"{rng.randrange(4)}/{rng.randrange(30)}", f"{rng.randrange(4)}/"
+            if key in model and n % 2:
+                del b[key], model[key]
+            else:
+                b[key] = model[key] = n
+            expected = sorted(item for item in model.items() if item[0].startswith(prefix))
+            assert list(b.scan(prefix).items()) == expected
+        return model
+
+    assert rt.run(lambda b: (churn(b), b.submit(churn).result()))[1] == dict(rt.snapshot())
 
 
 def test_deferred_operations_apply_singly_to_the_live_value(rt):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
+from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
 from anabranch.branch.draft import Draft, OnDemand
@@ -11,16 +13,20 @@ from anabranch.model.errors import UsageError
 from anabranch.model.messages import Guess
 from anabranch.model.proposal import Bound, Effect, Ending, Exists, Guards, Keys, Proposal
 from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Mismatch, StepUse
+from anabranch.model.task import NO_OPTIONS
 from anabranch.model.values import large, operations
 from anabranch.state.views import Overlay, View, is_unmerged
 
 if TYPE_CHECKING:
     from anabranch.branch.branch import Branch
     from anabranch.branch.calls import StepCall
-    from anabranch.branch.children import Family
+    from anabranch.branch.family import Family
 
 CURRENT_BRANCH: ContextVar[Branch | None] = ContextVar("anabranch_branch", default=None)
 CURRENT_STEP: ContextVar[StepCall | None] = ContextVar("anabranch_step", default=None)
+
+# Gives a parent's view as it is now, exact for the given keys, and the large values that it needs.
+Outlook = Callable[[Iterable[str]], tuple[View, dict[bytes, bytes]]]
 
 
 class Interrupt(BaseException):
@@ -44,6 +50,7 @@ class Attempt(Draft):
     causes: list[Mismatch] | None = None  # Set when it restarts itself as stale.
     family: Family | None = None
     guards: Guards | None = None
+    outlook: Outlook | None = None  # Set for a group that watches its parent.
     span: bytes | None = None
     contract = 0
     steps_flying = 0
@@ -55,6 +62,11 @@ class Attempt(Draft):
         self.scope, self.truth, self.number = scope, truth, number
         self.wary = False  # Whether `guard` has anything to check.
         self.signalled = self.over = False
+
+    @cached_property
+    def tag(self) -> str | None:
+        """The provenance of its own writes."""
+        return getattr(self.scope, "options", NO_OPTIONS).tag
 
     def guard(self) -> None:
         """Raise unless user code may touch the branch now."""
@@ -103,17 +115,19 @@ class Attempt(Draft):
                     case Exists(key):
                         self.exists(key)
                     case Keys(prefix):
-                        self.keys(prefix)
+                        own = self.overlay.changes_under(prefix)
+                        self.observe_keys(prefix, own.keys() | check.own)
                     case Bound(key, limit, at_least):
                         self.bound(key, limit, at_least, check.earlier)
         self.exact += child.exact
+        self.contract |= child.contract
 
     def observe_loosely(self, child: Proposal) -> None:
         """Depend on all that a child may have seen, if this attempt has written since it forked."""
         for key in (*child.observed(), *child.bases):
             self.reads[key] = self.view.get(key)
         for prefix in child.scanned():
-            self.checks["keys", prefix] = Keys(prefix, self.view.keys(prefix))
+            self.observe_keys(prefix, frozenset())
 
     def absorb(self, child: Proposal, tag: str | None, *, exactly: bool = False) -> None:
         """Merge a child's proposal, which must apply to this attempt's view."""
@@ -130,7 +144,6 @@ class Attempt(Draft):
         self.tags.update(child.tags)
         self.effects += child.effects
         self.steps.update(dict.fromkeys(child.steps))
-        self.contract |= child.contract
 
     def absorb_lawfully(self, child: Proposal, tag: str | None, *, exactly: bool) -> None:
         """Also depend on the child's keeping the rules, since later writes may hide a breach."""

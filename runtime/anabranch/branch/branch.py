@@ -9,10 +9,10 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 from anabranch.branch.attempt import CURRENT_BRANCH, Attempt
-from anabranch.branch.children import CANCELLED, Child, Family
 from anabranch.branch.closing import gather_in, judge
+from anabranch.branch.family import Family
+from anabranch.branch.launcher import CANCELLED
 from anabranch.branch.parent import Parent
-from anabranch.branch.scope import HeldScope
 from anabranch.client.handle import Handle
 from anabranch.client.waiting import AWAITING, BLOCKING, Mode, drive
 from anabranch.model.errors import TravelError, UsageError
@@ -163,23 +163,21 @@ class Branch(Parent, MutableMapping[str, Any]):
 
     def branch(self, *, tag: str | None = None, contract: Contract | None = None) -> HeldBranch:
         """A branch of this one, in the caller's hands."""
-        parent = self._open
-        family, options = Family.of(parent), held_options(tag, contract)
-        child: Child[Any] = Child(family, family.name_child("branch", b"\0"), options, None, None)
-        child.attempts = 1
-        attempt = Attempt(HeldScope(parent.scope, child.id), child.view, child.view, 1)
-        attempt.staged.update(parent.staged)
-        family.held.append(attempt)
+        parent, options = self._open, held_options(tag, contract)
+        child, attempt = Family.of(parent).hold(options)
 
         async def merge(mode: Mode) -> Outcome[Any]:
             proposal = attempt.conclude(codec.encode(None), judge(attempt))
-            child.deliver(proposal, AttemptRecord(0, 0, 0, attempt.uses))
+            child.launcher.deliver(proposal, AttemptRecord(0, 0, 0, attempt.uses))
             return child.outcome()
 
         return HeldBranch(attempt, options, merge, parent.observe_loosely)
 
     def _start(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
         return Family.of(self._open).spawn(call, after)
+
+    def _start_watching(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
+        return Family.of(self._open).spawn(call, after, watches=True)
 
     def __repr__(self) -> str:
         return f"<Branch {self.id!r}, attempt {self.attempt} on revision {self.revision}>"
@@ -204,7 +202,7 @@ class HeldBranch(Branch):
         discard: Callable[[Proposal], None],
     ) -> None:
         super().__init__(attempt)
-        attempt.contract = options.contract
+        attempt.contract, attempt.tag = options.contract, options.tag or attempt.tag
         self._merge, self._discard = merge, discard
 
     def merge(self) -> Outcome[None]:

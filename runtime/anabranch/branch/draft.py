@@ -6,7 +6,9 @@ that it learns from its own writes is.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
+from contextlib import suppress
+from functools import cached_property
 from threading import Lock, RLock
 from typing import Any, ClassVar, Generic, TypeVar, get_origin
 
@@ -159,11 +161,17 @@ class Draft:
         return answer
 
     def keys(self, prefix: str) -> list[str]:
+        own = self.overlay.changes_under(prefix)
+        return overlaid_keys(self.observe_keys(prefix, own.keys()), own, prefix)
+
+    def observe_keys(self, prefix: str, hidden: Set[str]) -> list[str]:
+        """The view's keys under the prefix. Those that are `hidden` by writes may come and go."""
         check = self.checks.get(("keys", prefix))
-        if not isinstance(check, Keys):
-            own = {key for key in self.changes if key.startswith(prefix)}
-            check = self.checks["keys", prefix] = Keys(prefix, self.view.keys(prefix), own)
-        return overlaid_keys(check.answer, self.changes, prefix)
+        if isinstance(check, Keys):
+            check.own = {key for key in check.own if key in hidden}
+        else:
+            check = self.checks["keys", prefix] = Keys(prefix, self.view.keys(prefix), set(hidden))
+        return check.answer
 
     def bound(
         self, key: str, limit: bytes, at_least: bool, later: Sequence[Operation] = ()
@@ -202,9 +210,29 @@ class Draft:
         if not is_set:
             self.operations.setdefault(key, []).append((kind, operand))
 
+    # The view with this draft's writes on it. Reading one of these records nothing.
+
+    @cached_property
+    def overlay(self) -> Overlay:
+        """It follows later writes."""
+        return Overlay(self.view, self.changes)
+
     def preview(self) -> View:
-        """The view with this draft's writes on it. Reading it records nothing."""
+        """A copy, as of now."""
         return Overlay(self.view, self.changes.copy()) if self.changes else self.view
+
+    def glance(self, keys: Iterable[str]) -> View:
+        """A copy for another thread, with what was changed in place under these keys."""
+        with self.lock:
+            changes = self.changes.copy()
+            for key in self._objects.keys() & keys:
+                value, last = self._objects[key]
+                with suppress(Exception):  # User code may be in the middle of changing it.
+                    if (raw := codec.encode(value)) != last:
+                        changes[key] = large.stow(raw, self)
+        return Overlay(self.view, changes)
+
+    # The limit on its size.
 
     def grow(self, size: int) -> None:
         self._size += size

@@ -8,15 +8,18 @@ from typing import Any, Generic, TypeVar
 
 from anabranch.branch.attempt import Attempt, Unmerged
 from anabranch.branch.calls import current_attempt
-from anabranch.branch.children import CANCELLED, Child, Family
+from anabranch.branch.children import Child, refusal
+from anabranch.branch.family import Family
+from anabranch.branch.launcher import CANCELLED
 from anabranch.client.waiting import BLOCKING, Latch, drive
 from anabranch.model.errors import UsageError
 from anabranch.model.outcome import ABSENT, Cause
-from anabranch.model.proposal import Ending, Proposal
+from anabranch.model.proposal import Ending
 from anabranch.model.records import Failure, Mismatch
 from anabranch.model.task import digest_of, unpack_calls
 from anabranch.model.values import codec, large
 from anabranch.state.rebase import any_key, no_key
+from anabranch.state.views import View
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -45,18 +48,19 @@ def best_of(
 ) -> Any:
     attempt, children = _start(members)
     for child in reversed(children):  # Usually the last to finish, so one wait is enough.
-        if not child.finished.is_set:
-            _wait(attempt, child.finished)
-    live = attempt.scope.newest(attempt, confirmed=critic is not None)
+        if not child.launcher.finished.is_set:
+            _wait(attempt, child.launcher.finished)
+    live = _newest(attempt, children, confirmed=critic is not None)
     causes = {child: child.check(live, any_key)[1] for child in children}
+    doomed = [it for it in children if causes[it] and replays and it.may_replay(attempt.number)]
     for child in children:
-        if replays or not causes[child]:
-            attempt.observe(_proposal(child))
-    if replays and any(causes.values()):
-        blind = {key: attempt.truth.get(key) for it in children for key in _proposal(it).bases}
+        if doomed or not causes[child] or child.proposal.ending:  # All but those to be flagged.
+            attempt.observe(child.proposal)
+    if doomed:
+        blind = {key: attempt.truth.get(key) for it in children for key in it.proposal.bases}
         attempt.scope.bases = blind | attempt.scope.bases
-        attempt.interrupt(_distinct([cause for found in causes.values() for cause in found]))
-    viable = {index: it for index, it in enumerate(children) if _proposal(it).ending is None}
+        attempt.interrupt(_distinct([cause for child in doomed for cause in causes[child]]))
+    viable = {index: it for index, it in enumerate(children) if it.proposal.ending is None}
     if not viable:
         raise _rejection("no candidate is left", children)
     if critic is None:
@@ -71,24 +75,26 @@ def best_of(
 
 def race(_: object, members: bytes, replays: bool) -> Any:
     attempt, children = _start(members, stays_near=True)
-    racing = list(children)
+    racing = list(dict.fromkeys(children))
     while racing:
         child = _first_finished(attempt, racing)
-        live = attempt.scope.newest(attempt, confirmed=True)
+        live = _newest(attempt, [child], confirmed=True)
         _, causes, _ = child.check(live, no_key)
-        may_replay = replays and bool(causes) and causes[0].kind != "write"
-        tired = may_replay and child.attempts >= _RACER_ATTEMPTS_MAX
-        if may_replay and not tired and child.retry(causes, live):
+        status = refusal(causes)
+        replayable = status == "stale" and replays and child.may_replay(child.launcher.attempts)
+        if replayable and child.launcher.attempts < _RACER_ATTEMPTS_MAX:
+            child.replay(causes, live)
             continue
         racing.remove(child)
-        if _proposal(child).ending is None and (tired or not causes):
-            attempt.view = child.view  # This attempt has read nothing, so any snapshot will do.
+        if child.proposal.ending is None and (replayable or not causes):
+            # This attempt has read nothing, so any snapshot will do.
+            attempt.view = child.launcher.view
             return _crown(attempt, child, children)
-        if causes:
-            child.end(Ending("conflict" if causes[0].kind == "write" else "stale", causes=causes))
+        if status is not None:
+            child.end(Ending(status, causes=causes))
     for child in children:
         if not child.ended:
-            attempt.observe(_proposal(child))
+            attempt.observe(child.proposal)
     raise _rejection("no task could merge", children)
 
 
@@ -117,23 +123,32 @@ def _wait(attempt: Attempt, latch: Latch) -> None:
     attempt.check_signal()
 
 
+def _newest(attempt: Attempt, children: list[Child[Any]], *, confirmed: bool) -> View:
+    """The state that the group would merge into now."""
+    if attempt.outlook is None:
+        return attempt.scope.newest(attempt, confirmed=confirmed)
+    view, staged = attempt.outlook({key for it in children for key in it.proposal_keys()})
+    attempt.staged.update(staged)
+    return view
+
+
 def _first_finished(attempt: Attempt, children: list[Child[Any]]) -> Child[Any]:
-    while not (finished := [child for child in children if child.finished.is_set]):
+    while not (finished := [child for child in children if child.launcher.finished.is_set]):
         news = Latch()
         for child in children:
-            child.finished.subscribe(news.set)
+            child.launcher.finished.subscribe(news.set)
         _wait(attempt, news)
-    return min(finished, key=lambda child: child.finished_at)
+    return min(finished, key=lambda child: child.launcher.finished_at)
 
 
 def _crown(attempt: Attempt, winner: Child[Any], children: list[Child[Any]]) -> Any:
-    attempt.absorb(_proposal(winner), winner.options.tag)
+    attempt.absorb(winner.proposal, winner.options.tag)
     winner.end(None)
     for child in children:
         if child is not winner:
             # At the top a loser's call may finish, since the merge may yet fail and need it.
             child.dismiss(at_once=attempt.scope.depth > 0)
-            ending = _proposal(child).ending
+            ending = child.proposal.ending
             child.end(_LOST if ending is None or ending is CANCELLED else ending)
     return _value(winner)
 
@@ -155,9 +170,11 @@ def _choose(critic: Callable[..., Any], shown: list[Candidate[Any]]) -> int:
 def _candidate(
     attempt: Attempt, index: int, child: Child[Any], causes: list[Mismatch]
 ) -> Candidate[Any]:
-    changes = child.check(child.view, any_key)[2]
+    changes = child.launcher.writes()
     writes = {key: ABSENT if it is None else large.load(it, attempt) for key, it in changes.items()}
-    shown = [Cause.of(cause, attempt) for cause in attempt.scope.name_rivals(causes)]
+    if attempt.outlook is None:  # The coordinator knows nothing of a parent's writes.
+        causes = attempt.scope.name_rivals(causes)
+    shown = [Cause.of(cause, attempt) for cause in causes]
     return Candidate(index, _value(child), writes, bool(causes), shown)
 
 
@@ -176,7 +193,7 @@ def _highest(children: list[Child[Any]], score: Callable[[Any], Any] | None) -> 
 
 def _rejection(reason: str, children: list[Child[Any]]) -> Unmerged:
     for child in children:
-        child.end(_proposal(child).ending or _LOST)
+        child.end(child.proposal.ending or _LOST)
     errors = [
         f"task {index}: {child.outcome().error!r:.300}" for index, child in enumerate(children)
     ]
@@ -187,12 +204,7 @@ def _distinct(causes: list[Mismatch]) -> list[Mismatch]:
     return list({(cause.kind, cause.key): cause for cause in causes}.values())
 
 
-def _proposal(child: Child[Any]) -> Proposal:
-    assert child.proposal is not None
-    return child.proposal
-
-
 def _value(child: Child[Any]) -> Any:
-    value = _proposal(child).value
+    value = child.proposal.value
     assert value is not None
     return codec.decode(value)

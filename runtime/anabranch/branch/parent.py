@@ -46,6 +46,10 @@ class Parent(ABC):
     @abstractmethod
     def _start(self, call: Call, after: Handle[Any] | None) -> Handle[Any]: ...
 
+    def _start_watching(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
+        """Start a group that must see this parent's changes while it runs."""
+        return self._start(call, after)
+
     @overload
     def submit(self, fn: Task[T], /) -> Handle[T]: ...
     @overload
@@ -93,7 +97,8 @@ class Parent(ABC):
         if score is not None and critic is not None:
             raise UsageError("best_of takes a score or a critic, not both")
         replays = options.get("on_stale") != "report"
-        return self._group(groups.best_of, tasks, (score, critic, replays), options)
+        start = self._start if replays and critic is None else self._start_watching
+        return start(*_group(groups.best_of, tasks, (score, critic, replays), options))
 
     @overload
     def race(
@@ -103,7 +108,9 @@ class Parent(ABC):
     def race(self, tasks: Iterable[Member[T]], **options: Unpack[TaskOptions]) -> Handle[T]: ...
     def race(self, tasks: Iterable[Member[Any]], **options: Unpack[TaskOptions]) -> Handle[Any]:
         """Merge the first that can merge, and cancel the rest."""
-        return self._group(groups.race, tasks, (options.get("on_stale") != "report",), options)
+        replays = options.get("on_stale") != "report"
+        start = self._start if replays else self._start_watching
+        return start(*_group(groups.race, tasks, (replays,), options))
 
     @overload
     def gather(
@@ -117,26 +124,57 @@ class Parent(ABC):
         self, tasks: Iterable[Member[Any]], **options: Unpack[TaskOptions]
     ) -> Handle[list[Any]]:
         """Run all side by side, and merge all or none, in one revision, as if run in order."""
-        return self._group(groups.gather, tasks, (), options)
+        return self._start(*_group(groups.gather, tasks, (), options))
 
-    def _group(
-        self,
-        fn: Callable[..., Any],
-        tasks: Iterable[Member[Any]],
-        extras: tuple[Any, ...],
-        options: TaskOptions,
-    ) -> Handle[Any]:
-        if not isinstance(tasks, Iterable):
-            raise UsageError(f"{fn.__name__} takes a list of tasks, not {tasks!r:.80}")
-        members = [as_task(member) for member in tasks]
-        if not members:
-            raise UsageError(f"{fn.__name__} needs at least one task")
-        if any(member.settings.get(name) for member in members for name in ("after", "id")):
-            raise UsageError(f"a group merges as one, so give after and id to {fn.__name__} itself")
-        calls = [member.freeze() for member in members]
-        if options.get("id") is None:
-            identity = blake2b(b"".join(call.digest() for call in calls), digest_size=16).digest()
-        else:
-            identity = digest_of([[member.args, member.kwargs] for member in members])
-        group: Task[Any] = Task(fn, (pack_calls(calls), *extras), identity=identity)
-        return self.submit(group.options(**options) if options else group)
+
+def _group(
+    fn: Callable[..., Any],
+    tasks: Iterable[Member[Any]],
+    extras: tuple[Any, ...],
+    options: TaskOptions,
+) -> tuple[Call, Handle[Any] | None]:
+    """The call that runs a group, and the branch that it comes after."""
+    if not isinstance(tasks, Iterable):
+        raise UsageError(f"{fn.__name__} takes a list of tasks, not {tasks!r:.80}")
+    members = [as_task(member) for member in tasks]
+    if not members:
+        raise UsageError(f"{fn.__name__} needs at least one task")
+    calls = [member.freeze() for member in members]
+    if options.get("id") is not None:
+        identity = digest_of([[member.args, member.kwargs] for member in members])
+    elif any(member.settings.get("id") for member in members):
+        raise UsageError(
+            "a member's id only names it within its group, so a rerun would merge it again. "
+            f"Give {fn.__name__} itself an id."
+        )
+    else:
+        identity = blake2b(b"".join(call.digest() for call in calls), digest_size=16).digest()
+    group: Task[Any] = Task(fn, (pack_calls(calls), *extras), identity=identity)
+    if options:
+        group = group.options(**options)
+    if fn is groups.gather:  # A replay of it runs every member again.
+        limits = [limit for it in (group, *members) if (limit := _attempts_max(it))]
+        group = group.options(max_attempts=min(limits)) if limits else group
+    return group.freeze(), _predecessor(group, members)
+
+
+def _attempts_max(task: Task[Any]) -> int | None:
+    return 1 if task.settings.get("on_stale") == "report" else task.settings.get("max_attempts")
+
+
+def _predecessor(group: Task[Any], members: list[Task[Any]]) -> Handle[Any] | None:
+    """A group starts and merges as one, so what its members come after, it comes after."""
+    name, own = group.fn.__name__, group.settings.get("after")
+    given: list[Handle[Any] | None] = [member.settings.get("after") or own for member in members]
+    after = own or next(filter(None, given), None)
+    if any(it is not None and it is not after for it in given):
+        raise UsageError(
+            f"{name} merges as one, so it can come after only one branch. "
+            f"Chain those branches with after, and give the last to {name}."
+        )
+    if after is not None and None in given and group.fn is not groups.gather:
+        raise UsageError(
+            f"the tasks of {name} run from one snapshot, so give after to all of them, "
+            f"or to {name} itself."
+        )
+    return after

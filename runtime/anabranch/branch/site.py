@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from anabranch.branch.attempt import Attempt
+from anabranch.branch.beside import run_beside
 from anabranch.branch.judgement import Rules
 from anabranch.branch.memory import Memory
+from anabranch.branch.order import Order, Stop
 from anabranch.branch.scope import Scope
 from anabranch.client.link import Link
 from anabranch.client.remote import RemoteBlobs
@@ -19,32 +20,14 @@ from anabranch.model import messages as m
 from anabranch.model.errors import AnabranchError
 from anabranch.model.failure import capture
 from anabranch.model.proposal import Ending, Proposal
-from anabranch.model.records import AttemptRecord, Cost, RuleBook, StepRecord, add_cost
-from anabranch.model.task import Call
+from anabranch.model.records import Cost, RuleBook, StepRecord, add_cost
 from anabranch.model.values import large
-from anabranch.state.views import View, unmerged
+from anabranch.state.views import unmerged
 
 if TYPE_CHECKING:
     from anabranch.telemetry import Telemetry
 
-# Stops an attempt of a child: at once, or letting calls under way finish for a replay to reuse.
-Stop = Callable[[bool], None]
-
-
-@dataclass(slots=True)
-class Order:
-    """One attempt of a child, to be run."""
-
-    call: Call
-    fork: m.Fork
-    view: View
-    truth: View
-    staged: dict[bytes, bytes]
-    span: bytes | None
-    stays_near: bool  # Its unfinished calls matter to a replay in this process.
-    on_start: Callable[[], None]
-    on_draft: Callable[[m.Guess], None]
-    on_done: Callable[[Proposal, AttemptRecord | None], None]
+__all__ = ["Order", "Site", "Stop"]
 
 
 class Site:
@@ -101,7 +84,9 @@ class Site:
         return stored
 
     def start_child(self, order: Order) -> Stop:
-        """Have the coordinator run it on a worker."""
+        """Have the coordinator run it on a worker, unless it must watch its parent."""
+        if order.outlook is not None:
+            return run_beside(self, order)
         call, fork, view = order.call, order.fork, order.view
         values = unmerged(view)
         fork.guess = m.Guess(values, large.reachable(values.values(), order.staged.get))

@@ -6,8 +6,12 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
+from anabranch.model.records import Stored
+
 # An update copies one chunk and the list of chunks; this balances the two at a million keys.
 _CHUNK = 512
+# Sorting a dict's keys costs about as much as looking through them this often.
+_SEARCHES_UNINDEXED = 4
 
 
 class KeyIndex:
@@ -56,5 +60,28 @@ class KeyIndex:
         return KeyIndex(chunks, firsts)
 
 
+class KeyFinder:
+    """Searches a dict that may gain keys but never loses one, at no cost to those who write it."""
+
+    def __init__(self, entries: dict[str, Stored]) -> None:
+        self._entries, self._searches = entries, 0
+        self._indexed = 0, _NO_KEYS  # One field, since threads may share a dict that is at rest.
+
+    def under(self, prefix: str) -> dict[str, Stored]:
+        entries, (count, index) = self._entries, self._indexed
+        self._searches += 1
+        if self._searches <= _SEARCHES_UNINDEXED:
+            return {key: value for key, value in entries.items() if key.startswith(prefix)}
+        if count < len(entries):  # A dict keeps its newest keys last.
+            index = index.updated(
+                dict.fromkeys(islice(reversed(entries), len(entries) - count), True)
+            )
+            self._indexed = len(entries), index
+        return {key: entries[key] for key in index.under(prefix)}
+
+
 def _split(keys: list[str]) -> list[list[str]]:
     return [keys[start : start + _CHUNK] for start in range(0, len(keys), _CHUNK)]
+
+
+_NO_KEYS = KeyIndex.of(())

@@ -14,6 +14,8 @@ from anabranch.state.views import View
 
 # A scan of a busy prefix can differ in thousands of keys, and a few tell the story.
 CAUSES_MAX = 16
+# What was seen of a key that was listed, as by iteration or `len`, and is now gone.
+_UNREAD = codec.encode("(present, not read)")
 
 
 def rebase(
@@ -79,16 +81,20 @@ def moved(
             case Bound(key) if bound_answer(check, get(key), blobs) != check.answer:
                 causes.append(Mismatch("bound", key, check.seen, get(key)))
             case Keys():
-                causes += _came_or_went(check, view)
+                causes += _came_or_went(check, reads, view)
     return causes
 
 
-def _came_or_went(check: Keys, view: View) -> list[Mismatch]:
+def _came_or_went(check: Keys, reads: Mapping[str, Stored], view: View) -> list[Mismatch]:
     keys = view.keys(check.prefix)
     if keys == check.answer:
         return []
     differing = sorted(set(keys).symmetric_difference(check.answer) - check.own)
-    return [Mismatch("scan", key, now=view.get(key)) for key in differing[:CAUSES_MAX]]
+    live = {key: view.get(key) for key in differing[:CAUSES_MAX]}
+    return [
+        Mismatch("scan", key, reads.get(key, _UNREAD) if now is None else None, now)
+        for key, now in live.items()
+    ]
 
 
 def conflicts(proposal: Proposal, view: View, blobs: Blobs) -> Iterator[Mismatch]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 from anabranch.model.records import Stored
-from anabranch.state.keys import KeyIndex
+from anabranch.state.keys import KeyFinder, KeyIndex
 
 
 class View(Protocol):
@@ -45,11 +45,11 @@ _UNTOUCHED: Any = object()
 
 
 class Overlay:
-    """Writes that have not merged, laid over another view."""
+    """Writes that have not merged, laid over another view. They may gain keys, but lose none."""
 
-    __slots__ = ("below", "changes", "epoch", "revision")
+    _finder: KeyFinder | None = None
 
-    def __init__(self, below: View, changes: Mapping[str, Stored]) -> None:
+    def __init__(self, below: View, changes: dict[str, Stored]) -> None:
         self.below, self.changes = below, changes
         self.revision, self.epoch = below.revision, below.epoch
 
@@ -58,7 +58,11 @@ class Overlay:
         return self.below.get(key) if value is _UNTOUCHED else value
 
     def keys(self, prefix: str) -> list[str]:
-        return overlaid_keys(self.below.keys(prefix), self.changes, prefix)
+        return overlaid_keys(self.below.keys(prefix), self.changes_under(prefix), prefix)
+
+    def changes_under(self, prefix: str) -> dict[str, Stored]:
+        self._finder = self._finder or KeyFinder(self.changes)
+        return self._finder.under(prefix)
 
 
 def overlaid_keys(keys: list[str], changes: Mapping[str, Stored], prefix: str) -> list[str]:
@@ -73,7 +77,7 @@ def unmerged(view: View) -> dict[str, Stored]:
     """All that a view lays over its revision."""
     if not isinstance(view, Overlay):
         return {}
-    return unmerged(view.below) | dict(view.changes.items())
+    return unmerged(view.below) | view.changes
 
 
 def is_unmerged(view: View, key: str) -> bool:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from anabranch.branch.attempt import Attempt
-from anabranch.branch.site import Order
+from anabranch.branch.order import Order
 from anabranch.client.waiting import Mode
-from anabranch.model.task import NO_OPTIONS
 from anabranch.worker.run import Run
 
 if TYPE_CHECKING:
@@ -17,24 +16,18 @@ if TYPE_CHECKING:
 class ChildRun(Run):
     def __init__(self, worker: Worker, order: Order) -> None:
         call, fork = order.call, order.fork
-        options = call.options or NO_OPTIONS
-        super().__init__(worker, fork.id, fork.root, call.code, call.arguments, options)
-        self.depth, self.runs, self.durable = fork.depth, fork.runs, fork.durable
-        self.budgets, self.bases, self.span = fork.budgets, fork.bases, order.span
-        self._order = order
+        super().__init__(worker, fork.id, fork.root, call.code, call.arguments, order.options)
+        self._order, self.span = order, order.span
 
     async def go(self, mode: Mode) -> None:
         order, worker = self._order, self.worker
-        order.on_start()
-        attempt = Attempt(self, order.view, order.truth, order.fork.attempt)
-        if order.staged:
-            attempt.staged.update(order.staged)
+        attempt = order.begin(self)
         proposal, record = await self.run_attempt(attempt, mode)
         with worker.lock:
             self.attempt = None
             worker.nursery.forget(self)
-            if proposal is not None and not self.aborted:
-                order.on_done(proposal, record)
+            if not self.aborted:
+                order.report(attempt, proposal, record)
             worker.pool.finish(self)
 
     def drafted(self, attempt: Attempt) -> None:

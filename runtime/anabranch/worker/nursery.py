@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING
 
-from anabranch.branch.site import Order, Stop
+from anabranch.branch.order import Order, Stop
 from anabranch.model import messages as m
 from anabranch.model.proposal import Proposal
 from anabranch.model.records import AttemptRecord
@@ -28,12 +28,12 @@ class Nursery:
 
     def keeps(self, order: Order) -> bool:
         worker = self._worker
-        if (order.call.options or NO_OPTIONS).resources:
+        if order.options.resources:
             return False
         habit, workers = worker.habits.get(order.call.code.kind), worker.place[1]
         pace = habit.pace if habit else m.Pace.UNKNOWN
         stays = pace is m.Pace.QUICK or (order.stays_near and pace is not m.Pace.HEAVY)
-        if stays or workers < 2 or worker.pool_name:
+        if stays or order.outlook or workers < 2 or worker.pool_name:
             return True
         self._movable += 1
         return self._movable % workers == 1

@@ -1,0 +1,120 @@
+"""The children of one attempt: their names, their start, and their end along with it."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from typing import Any
+
+from anabranch.branch.attempt import Attempt
+from anabranch.branch.children import Child
+from anabranch.branch.launcher import CANCELLED
+from anabranch.branch.scope import HeldScope
+from anabranch.client.handle import Handle
+from anabranch.client.waiting import Mode
+from anabranch.model.errors import LimitError, UsageError, reused_id_error
+from anabranch.model.limits import BRANCH_DEPTH_MAX
+from anabranch.model.task import NO_OPTIONS, Call, Options
+
+_FORKS_ALWAYS_EXACT = 64
+
+logger = logging.getLogger("anabranch")
+
+
+class Family:
+    def __init__(self, parent: Attempt) -> None:
+        self._parent = parent
+        self._children: dict[str, Child[Any]] = {}
+        self._held: list[Attempt] = []  # Those in the parent's own hands.
+        self._occurrences: Counter[bytes] = Counter()
+
+    @classmethod
+    def of(cls, parent: Attempt) -> Family:
+        if parent.scope.depth >= BRANCH_DEPTH_MAX:
+            raise LimitError(
+                f"branches are nested {BRANCH_DEPTH_MAX} deep, which is the limit. "
+                "Look for a recursion without an end, or use a loop."
+            )
+        with parent.scope.site.lock:
+            parent.family = parent.family or cls(parent)
+            return parent.family
+
+    def spawn(
+        self,
+        call: Call,
+        after: Handle[Any] | None = None,
+        *,
+        stays_near: bool = False,
+        watches: bool = False,
+    ) -> Child[Any]:
+        parent, options = self._parent, call.options or NO_OPTIONS
+        if after is not None and not (isinstance(after, Child) and after.parent is parent):
+            raise UsageError(f"after takes a handle from the same parent, not {after!r:.80}")
+        with parent.lock:
+            if options.id is None:
+                id = self._name_child(call.code.name, call.digest())
+            elif same := self._namesake(id := f"{parent.scope.id}/{options.id}", options, after):
+                return same
+            if self._looks_for_changes_in_place(options):
+                parent.sync()
+            child: Child[Any] = Child(parent, id, options, call, after)
+            self._children[id] = child
+            child.start(stays_near=stays_near, watches=watches)
+        return child
+
+    def hold(self, options: Options) -> tuple[Child[Any], Attempt]:
+        """A child in the parent's hands, and its only attempt."""
+        parent = self._parent
+        with parent.lock:
+            parent.sync()
+            child: Child[Any] = Child(parent, self._name_child("branch", b"\0"), options)
+        view, child.launcher.attempts = child.launcher.view, 1
+        attempt = Attempt(HeldScope(parent.scope, child.id), view, view, 1)
+        attempt.staged.update(parent.staged)
+        attempt.tag = parent.tag
+        self._held.append(attempt)
+        return child, attempt
+
+    async def gather_in(self, mode: Mode) -> None:
+        """Merge the children that were not waited for, in the order of their submission."""
+        for child in list(self._children.values()):
+            if not child.ended:
+                outcome = await child._ended(mode, None)
+                if not outcome.merged and outcome.status != "cancelled":
+                    logger.warning("nobody waited for a child that did not merge: %r", outcome)
+
+    def close(self) -> None:
+        for attempt in self._held:
+            if not attempt.over:
+                self._parent.observe_loosely(attempt.conclude(None, CANCELLED))
+        self.dismiss(at_once=not self._parent.signalled)
+
+    def dismiss(self, at_once: bool) -> None:
+        for attempt in self._held:
+            if not attempt.over:
+                attempt.signal(at_once=at_once)
+        for child in list(self._children.values()):
+            child.dismiss(at_once)
+
+    def _name_child(self, name: str, digest: bytes) -> str:
+        """An id from parent, task and occurrence, so that a replay finds the child's steps."""
+        self._occurrences[digest] += 1
+        return f"{self._parent.scope.id}/{name}-{digest.hex()}-{self._occurrences[digest]}"
+
+    def _namesake(self, id: str, options: Options, after: Child[Any] | None) -> Child[Any] | None:
+        """The child that is running or has merged under this id."""
+        same = self._children.get(id)
+        if same is None or (same.ended and not same.outcome().merged):
+            return None
+        assert options.id is not None
+        if same.options.arguments != options.arguments:
+            raise reused_id_error(options.id)
+        if after is not None and same in after.unended_chain():
+            raise UsageError(f"a cycle of after: {options.id!r} would wait for itself")
+        return same
+
+    def _looks_for_changes_in_place(self, options: Options) -> bool:
+        """That is rationed in a wide fan-out, where a child that misses one can be replayed."""
+        count = len(self._children)
+        replays_freely = options.replays and options.max_attempts is None
+        return count < _FORKS_ALWAYS_EXACT or count.bit_count() == 1 or not replays_freely

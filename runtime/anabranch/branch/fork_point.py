@@ -1,0 +1,73 @@
+"""What has moved in a parent since a child forked: the child's phantoms and broken contracts.
+
+The coordinator answers the same for the shared state, since a child's contract joins its parent's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+from anabranch.branch.attempt import Attempt
+from anabranch.client.remote import RemoteView
+from anabranch.model.proposal import Proposal, Term
+from anabranch.model.records import Mismatch, Phantom
+from anabranch.model.values import codec
+from anabranch.state.views import Overlay, View, is_unmerged, unmerged
+
+# An ancestor's writes come without their tags, so to write over one counts as a new tag.
+_UNKNOWN_TAG = "(an ancestor's tag)"
+
+
+class ForkPoint:
+    def __init__(self, parent: Attempt) -> None:
+        self._parent, self._tags = parent, parent.tags.copy()
+        self.view = view = parent.preview()
+        self._changes = view.changes if parent.changes and isinstance(view, Overlay) else {}
+
+    def breaches(self, proposal: Proposal, ran_on: View, now: View) -> list[Mismatch]:
+        terms, causes = Term(proposal.contract), list[Mismatch]()
+        if Term.REVISION in terms:
+            causes += islice(_changed(ran_on, now), 1)
+        if Term.PROVENANCE in terms:
+            causes += self._retagged({*proposal.observed(), *proposal.written()})
+        return causes
+
+    def phantoms(self, proposal: Proposal) -> int:
+        """For a proposal that still applies, and is about to be absorbed."""
+        changes, flags = self._parent.changes, proposal.phantoms
+        if changes == self._changes or not (proposal.written() or proposal.effects):
+            return flags
+        own = changes.keys() & {*proposal.observed(), *proposal.written()}
+        for key in own:
+            if changes[key] == self.view.get(key) or key in proposal.reads:
+                continue
+            if key not in proposal.writes:
+                flags |= Phantom.COMMUTED.value
+            elif not proposal.phantoms & Phantom.RESOLVED.value:
+                equal = changes[key] == proposal.writes[key]
+                flags |= (Phantom.SAME_VALUE if equal else Phantom.RESOLVED).value
+        new_others = len(changes) - len(self._changes) - sum(k not in self._changes for k in own)
+        return flags | Phantom.OTHER_KEYS.value if new_others or not flags else flags
+
+    def _retagged(self, keys: set[str]) -> Iterator[Mismatch]:
+        parent = self._parent
+        for key in sorted(parent.changes.keys() & keys):
+            then, now = self._tag_then(key), parent.tags.get(key, parent.tag)
+            if then != now:
+                yield Mismatch("provenance", key, codec.encode(then), codec.encode(now))
+
+    def _tag_then(self, key: str) -> str | None:
+        parent, view = self._parent, self._parent.view
+        if key in self._changes:
+            return self._tags.get(key, parent.tag)
+        if is_unmerged(view, key):
+            return _UNKNOWN_TAG
+        _, stamp = RemoteView(parent.scope.site.link, view.revision, view.epoch).read(key)
+        return None if stamp is None else stamp.tag
+
+
+def _changed(then: View, now: View) -> Iterator[Mismatch]:
+    for key in unmerged(then) | unmerged(now):
+        if then.get(key) != now.get(key):
+            yield Mismatch("revision", key, then.get(key), now.get(key))

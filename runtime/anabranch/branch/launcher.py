@@ -1,0 +1,136 @@
+"""Starts and stops the attempts of one child, and keeps what the latest has reported."""
+
+from __future__ import annotations
+
+import threading
+import time
+
+from msgspec.structs import replace
+
+from anabranch.branch.attempt import Attempt, Outlook
+from anabranch.branch.order import Order, Stop
+from anabranch.client.waiting import Latch
+from anabranch.model.failure import capture
+from anabranch.model.messages import Fork, Guess
+from anabranch.model.proposal import Ending, Proposal
+from anabranch.model.records import AttemptRecord, Failure, Stored
+from anabranch.model.task import NO_OPTIONS, Call
+from anabranch.state.rebase import any_key, rebase
+from anabranch.state.views import Overlay, View
+
+CANCELLED = Ending("cancelled", Failure("CancelledError", "its parent cancelled it."))
+
+
+class Launcher:
+    """Reports come from other threads, so this takes the site's lock and never the parent's."""
+
+    # For each `Order`.
+    span: bytes | None = None
+    stays_near = False
+    outlook: Outlook | None = None
+
+    attempts = 0
+    started = False  # An attempt has left the queue.
+    proposal: Proposal | None = None
+    record: AttemptRecord | None = None
+    finished_at = 0.0
+    draft: dict[str, Stored] | None = None  # Its writes and its predecessors', for successors.
+
+    _before: Launcher | None = None
+    _stop: Stop | None = None
+    _timer: threading.Timer | None = None
+    _dismissed = _late = False
+
+    def __init__(self, parent: Attempt, id: str, call: Call | None, view: View) -> None:
+        """Without a `call` the child is in its parent's hands, which `deliver` its proposal."""
+        self._parent, self._id, self._call = parent, id, call
+        self._options = (call and call.options) or NO_OPTIONS
+        if call is not None and parent.tag is not None and self._options.tag is None:
+            self._call = replace(call, options=replace(self._options, tag=parent.tag))
+        self.view = self._first_view = view
+        self.finished, self._drafted = Latch(), Latch()
+        self._bases: dict[str, Stored] = {}
+
+    def run_after(self, before: Launcher) -> None:
+        """Start on another child's draft, as soon as there is one."""
+        self._before = before
+        before._drafted.subscribe(lambda: self.run(Overlay(self.view, before.draft or {})))
+
+    def run(self, view: View) -> None:
+        assert self._call is not None
+        parent, budget = self._parent, self._options.budget
+        scope = parent.scope
+        with scope.site.lock:
+            if self._dismissed or parent.signalled:
+                self.dismiss(at_once=True)
+                return
+            self.attempts += 1
+            self.view, self.proposal = view, None
+            if self.finished.is_set:
+                self.finished = Latch()
+            budgets = {**scope.budgets, self._id: budget} if budget else scope.budgets
+            fork = Fork(
+                self._id, scope.root, scope.runs, scope.durable, scope.depth + 1, self.attempts,
+                Guess({}), self._bases.copy(), budgets,
+            )  # fmt: skip
+            truth = self._first_view if self.attempts == 1 else view
+            order = Order(
+                self._call, fork, view, truth, parent.staged, self.span, self.stays_near,
+                self._on_start, self._on_draft, self.deliver, self.outlook,
+            )  # fmt: skip
+            self._stop = scope.site.start_child(order)
+            if self._late:
+                self._time_out()
+
+    def deliver(self, proposal: Proposal, record: AttemptRecord | None) -> None:
+        parent = self._parent
+        with parent.scope.site.lock:
+            if self.finished.is_set:
+                return
+            self.proposal, self.record, self.finished_at = proposal, record, time.monotonic()
+            self._bases.update(proposal.bases)
+            parent.staged.update(proposal.blobs)
+            parent.uses += record.steps if record else ()
+            self.finished.set()
+            if proposal.ending is None and self.draft is None:
+                self._on_draft(Guess(self.writes()))
+
+    def writes(self) -> dict[str, Stored]:
+        """What the finished attempt wrote, as it saw that itself."""
+        proposal = self.proposal
+        assert proposal is not None
+        if not proposal.operations:
+            return proposal.writes
+        return rebase(proposal, self.view, (), self._parent, any_key)[1]
+
+    def dismiss(self, at_once: bool) -> None:
+        """Stop it for good."""
+        self._dismissed = True
+        self._cut_short(CANCELLED, at_once)
+
+    def stop_clock(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _on_start(self) -> None:
+        self.started = True
+        if self._options.timeout is not None and self._timer is None:
+            self._timer = threading.Timer(self._options.timeout, self._time_out)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _on_draft(self, guess: Guess) -> None:
+        self._parent.staged.update(guess.blobs)
+        inherited = self._before.draft if self._before else None
+        self.draft = (inherited or {}) | guess.values
+        self._drafted.set()
+
+    def _time_out(self) -> None:
+        self._late = True
+        late = TimeoutError(f"branch {self._id!r} did not end within {self._options.timeout} s")
+        self._cut_short(Ending("failed", capture(late)), at_once=True)
+
+    def _cut_short(self, ending: Ending, at_once: bool) -> None:
+        if self._stop is not None and not self.finished.is_set:
+            self._stop(at_once)
+        self.deliver(Proposal(0, 0, ending=ending), None)

@@ -1,0 +1,306 @@
+"""Options and contracts on children and on the members of groups."""
+
+import pytest
+
+import anabranch as ab
+from tests.support import increment, put
+
+REVISION, PROVENANCE = ab.Contract(revision=True), ab.Contract(provenance=True)
+
+
+@pytest.fixture(params=["running", "held"])
+def within(request, rt):
+    """Calls `fn(b)` in a top-level branch: on a worker, or in the driver's hands."""
+
+    def held(fn, tag=None):
+        with rt.branch(tag=tag) as b:
+            return fn(b)
+
+    def running(fn, tag=None):
+        return rt.run(ab.task(fn).options(tag=tag))
+
+    return held if request.param == "held" else running
+
+
+def read(b):
+    return b["k"]
+
+
+def summary(outcome):
+    return outcome.status, [
+        (cause.kind, cause.key, cause.seen, cause.now) for cause in outcome.causes
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "causes"),
+    [
+        (lambda b: put(b, "other", 2), [("revision", "other", [1], 2)]),
+        (lambda b: b.submit(put, "new", 2).result(), [("revision", "new", ab.ABSENT, 2)]),
+        (lambda b: b["other"].append(2), [("revision", "other", [1], [1, 2])]),
+        (lambda b: put(b, "other", [1]), []),
+    ],
+)
+def test_a_child_s_revision_contract_covers_its_parent(rt, within, change, causes):
+    def parent(b):
+        child = b.submit(ab.task(read).options(contract=REVISION, on_stale="report"))
+        held = b.branch(contract=REVISION)
+        change(b)
+        return summary(child.outcome()), summary(held.merge())
+
+    rt.run(lambda b: b.update(k=1, other=[1]))
+    assert within(parent) == (("stale" if causes else "committed", causes),) * 2
+
+
+def test_a_child_that_breaks_its_contract_is_replayed(within):
+    def parent(b):
+        child = b.submit(ab.task(lambda c: c.attempt).options(contract=REVISION))
+        b["other"] = 1
+        return child.result()
+
+    assert within(parent) == 2
+
+
+def retag(tag):
+    return lambda b: b.submit(ab.task(put, "k", 1).options(tag=tag)).result()
+
+
+@pytest.mark.parametrize(
+    ("before", "change", "tags"),
+    [
+        (len, retag("sibling"), ("first", "sibling")),
+        (len, retag("first"), None),
+        (len, lambda b: put(b, "k", 1), ("first", "top")),
+        (len, lambda b: put(b, "other", 1), None),
+        (retag("sibling"), lambda b: put(b, "k", 1), ("sibling", "top")),
+        (lambda b: put(b, "k", 1), retag(None), None),
+    ],
+)
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_child_s_provenance_contract_covers_its_parent(rt, within, nested, before, change, tags):
+    def parent(b):
+        before(b)
+        child = b.submit(ab.task(read).options(contract=PROVENANCE, on_stale="report"))
+        change(b)
+        return summary(child.outcome())[1]
+
+    rt.run(ab.task(put, "k", 1).options(tag="first"))
+    causes = within((lambda b: b.submit(parent).result()) if nested else parent, tag="top")
+    assert causes == ([("provenance", "k", *tags)] if tags else [])
+
+
+def test_a_loser_s_contract_counts(rt, signals):
+    def critic(candidates):
+        signals.pause("judging")
+        return candidates[1]
+
+    loser = ab.task(lambda b: 0).options(contract=REVISION)
+    handle = rt.best_of([loser, lambda b: 1], critic=critic)
+    signals.reached("judging")
+    with rt.branch() as b:
+        b["k"] = 1
+    signals.resume("judging")
+    assert "revision" in [cause.kind for cause in handle.outcome().causes]
+
+
+def plans(signals):
+    def ship(b):
+        units = min(b["stock"][0], 30)
+        b["shipped"] = units
+        signals.pause("planned")
+        return units
+
+    return [ship, lambda b: 0]
+
+
+def noting_critic(signals, choice):
+    def critic(candidates):
+        saw = [(it.value, it.stale, [(c.now, c.branch) for c in it.causes]) for it in candidates]
+        signals.note("saw", saw)
+        return candidates[choice]
+
+    return critic
+
+
+@pytest.mark.parametrize(
+    ("on_stale", "choice", "ended", "saw"),
+    [
+        ("report", 0, ("stale", None), [(30, True, [([5], None)]), (0, False, [])]),
+        ("report", 1, ("committed", 0), [(30, True, [([5], None)]), (0, False, [])]),
+        ("replay", 0, ("committed", 5), [(5, False, []), (0, False, [])]),
+    ],
+)
+def test_a_nested_critic_judges_by_the_parent_as_it_is_now(
+    rt, within, signals, on_stale, choice, ended, saw
+):
+    def parent(b):
+        handle = b.best_of(plans(signals), critic=noting_critic(signals, choice), on_stale=on_stale)
+        signals.reached("planned")
+        b["stock"][0] = 5
+        signals.resume("planned")
+        return handle.outcome().status, handle.outcome().value
+
+    rt.run(put, "stock", [40])
+    assert within(parent) == ended
+    assert signals.lines("saw") == [str(saw)]
+
+
+def test_a_nested_group_is_not_stale_for_its_predecessor_s_writes(within, signals):
+    def parent(b):
+        first = b.submit(put, "stock", [40])
+        signals.resume("planned")
+        group = b.best_of(
+            plans(signals), critic=noting_critic(signals, 0), on_stale="report", after=first
+        )
+        signals.wait("saw")
+        return group.result()
+
+    assert within(parent) == 30
+
+
+def test_a_nested_group_that_restarts_hides_no_conflict(within, signals):
+    def blind(b):
+        b["blind"] = b.get("read")
+        signals.pause("wrote")
+
+    def parent(b):
+        handle = b.best_of([blind], critic=lambda candidates: candidates[0])
+        signals.reached("wrote")
+        b.update(read=1, blind="the parent's")
+        signals.resume("wrote")
+        return handle.outcome().status, b["blind"]
+
+    assert within(parent) == ("conflict", "the parent's")
+
+
+def test_a_nested_race_passes_over_a_racer_that_its_parent_made_stale(within, signals):
+    def first(b):
+        b["first"] = b.get("k")
+        signals.pause("first")
+
+    def parent(b):
+        handle = b.race([first], on_stale="report")
+        signals.reached("first")
+        b["k"] = 1
+        signals.resume("first")
+        return handle.outcome().status
+
+    assert within(parent) == "rejected"
+
+
+@pytest.mark.parametrize("limit", [{"on_stale": "report"}, {"max_attempts": 1}])
+@pytest.mark.parametrize("group", ["best_of", "gather"])
+def test_a_member_that_may_not_replay_runs_once(rt, signals, group, limit):
+    rt.run(put, "stock", [40])
+    ship, idle = plans(signals)
+    handle = getattr(rt, group)([ab.task(ship).options(**limit), idle])
+    signals.reached("planned")
+    rt.run(put, "stock", [5])
+    signals.resume("planned")
+    assert (handle.outcome().status, signals.count("planned.reached")) == ("stale", 1)
+
+
+def test_a_racer_keeps_to_its_max_attempts(rt, signals):
+    def copy(b):
+        b["copy"] = b.get("n")
+        signals.note("read")
+        signals.wait("moved", min(signals.count("read"), 2))
+
+    handle = rt.race([ab.task(copy).options(max_attempts=2)])
+    for attempt in 1, 2:
+        signals.wait("read", attempt)
+        rt.run(increment, "n")
+        signals.note("moved")
+    assert (handle.outcome().status, signals.count("read")) == ("rejected", 2)
+
+
+def test_what_a_failed_member_saw_counts_though_others_are_flagged(rt, signals):
+    def needy(b):
+        needed = b.get("needed")
+        signals.pause("looked")
+        return 1 / (needed or 0)
+
+    def other(b):
+        b["other"] = 1
+
+    handle = rt.best_of([needy, other], on_stale="report")
+    signals.reached("looked")
+    rt.run(put, "needed", 1)
+    signals.resume("looked")
+    assert handle.outcome().status == "stale"
+
+
+@pytest.mark.parametrize("group", ["best_of", "race", "gather"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_group_comes_after_what_its_members_come_after(rt, group, nested):
+    def outcomes(parent):
+        for passes in True, False:
+            verify = (lambda b, value: True) if passes else (lambda b, value: False)
+            first = parent.submit(ab.task(put, "k", 1).options(verify=verify))
+            members = [ab.task(read).options(after=first)] * 2
+            outcome = getattr(parent, group)(members + [read] * (group == "gather")).outcome()
+            yield outcome.value if outcome.merged else outcome.status
+
+    ended = rt.run(lambda b: list(outcomes(b))) if nested else list(outcomes(rt))
+    assert ended == [[1, 1, 1] if group == "gather" else 1, "cancelled"]
+
+
+def test_a_member_s_id_names_it_within_a_group_that_has_one(rt):
+    once = ab.task(increment, "n").options(id="once")
+    for _ in range(2):
+        assert rt.gather([once, once, ab.task(increment, "n")], id="group").result() == [1, 1, 2]
+    assert rt.race([once, once], id="race").result() == 3
+
+
+def test_options_that_a_member_cannot_have(rt):
+    one, two = (ab.task(len).options(after=rt.submit(len)) for _ in range(2))
+    with pytest.raises(ab.UsageError, match="after only one branch"):
+        rt.gather([one, two])
+    with pytest.raises(ab.UsageError, match="one snapshot"):
+        rt.best_of([one, len])
+    with pytest.raises(ab.UsageError, match="Give race itself an id"):
+        rt.race([ab.task(len).options(id="member")])
+
+
+@ab.step
+def spend(n):
+    ab.charge(usd=1)
+    return n
+
+
+def test_each_member_keeps_to_its_own_options(rt, signals):
+    def overspend(b):
+        return spend(100) + spend(200)
+
+    def win(b):
+        b["k"] = spend(1)
+        return 1
+
+    members = [
+        ab.task(overspend).options(budget={"usd": 1}),
+        ab.task(lambda b: signals.pause("late") or 500).options(timeout=0.05),
+        ab.task(lambda b: 400).options(verify=lambda b, value: False),
+        ab.task(win).options(tag="winner", budget={"usd": 1}, resources={"CPU": 0.01}),
+    ]
+    assert rt.best_of(members, tag="group").result() == 1
+    assert rt.snapshot().provenance("k").tag == "winner"
+    signals.resume("late")
+
+
+@pytest.mark.parametrize(
+    ("use", "change", "phantoms"),
+    [
+        (lambda b: put(b, "j", 1), lambda b: put(b, "k", 2), {"other_keys"}),
+        (lambda b: b.add("k", 1), lambda b: put(b, "k", 2), {"commuted"}),
+        (lambda b: put(b, "k", 2), lambda b: b.update(k=2, j=1), {"same_value", "other_keys"}),
+        (lambda b: put(b, "j", 1), len, set()),
+    ],
+)
+def test_a_child_s_phantoms_say_what_moved_in_its_parent(rt, use, change, phantoms):
+    def parent(b):
+        b["k"] = 1
+        child = b.submit(use)
+        change(b)
+        return child.outcome().phantoms
+
+    assert rt.run(parent) == phantoms
