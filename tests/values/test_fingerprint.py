@@ -33,7 +33,7 @@ step = define(
 
 
 def inputs(fn, *args, key=None, version=None, **kwargs):
-    return Identifier(fn, key, version).inputs(args, kwargs)
+    return Identifier(fn, key, version).inputs(args, kwargs).parts
 
 
 def changed(before, after):
@@ -149,8 +149,8 @@ import dataclasses, functools, json, math
 from math import sin as wave
 MODEL, STYLE = "small", {"tone": "dry", "lock": lock}
 class Settings:
-    def __init__(self): self.heat, self.uses = 0.5, 0
-settings = Settings()
+    def __init__(self, heat, uses): self.heat, self.uses = heat, uses
+settings = Settings(0.5, 0)
 @dataclasses.dataclass
 class Reply:
     text: str
@@ -279,7 +279,7 @@ def test_digests_are_equal_across_processes_seeds_files_and_pickling(tmp_path):
         identifier = Identifier(fn, None, None)
         def identify():
             order = Order(tags={"p", "q", "r"})
-            return identifier.inputs((order,), {}), digest([fn, order, Order])
+            return identifier.inputs((order,), {}).parts, digest([fn, order, Order])
         assert identify() == on_worker(identify) == code.unpack(code.pack(identify))()
         print(identify())
     """

@@ -15,6 +15,7 @@ from anabranch.branch.calls import Measured, StepCall, current_attempt
 from anabranch.client.waiting import AWAITING, BLOCKING, Mode, drive
 from anabranch.model.errors import UsageError
 from anabranch.model.identity.fingerprint import Identifier, Incomparable
+from anabranch.model.identity.imports import Imports
 from anabranch.model.records import add_cost
 from anabranch.model.shipping import code
 from anabranch.model.task import Call, freeze_arguments, pack_calls, thaw_arguments
@@ -41,15 +42,23 @@ async def call_step(
             call.idempotency_key = f"{outer.idempotency_key}-{len(outer.inner)}"
         return await _invoke(call, fn, args, kwargs, mode)
     attempt.check_signal()
-    call = StepCall(attempt, name, _inputs(identifier, name, args, kwargs))
+    inputs, imports = _inputs(identifier, name, args, kwargs)
+    call = StepCall(attempt, name, inputs)
     call.claim_key(undoable=undo is not None)
     with Measured(call):
-        while (flight := attempt.scope.memory.flying.get(call.key)) is not None:
-            await mode.wait(flight)
+        memory = attempt.scope.memory
+        while True:
+            if (flight := memory.flying.get(call.key)) is not None:
+                await mode.wait(flight)
+            elif imports and (old := memory.recall(call.key)) and not imports.are_as_in(old.inputs):
+                call.claim_key(undoable=undo is not None)  # That key is another call's.
+                del attempt.steps[old.key]
+            else:
+                break
         if (earlier := call.reuse()) is not None:
             raw = earlier.result
         else:
-            raw = await _pay(call, fn, undo, identifier, args, kwargs, mode)
+            raw = await _pay(call, fn, undo, identifier, imports, args, kwargs, mode)
     assert raw is not None
     return codec.decode(raw)
 
@@ -59,6 +68,7 @@ async def _pay(
     fn: Callable[..., Any],
     undo: Callable[..., Any] | None,
     identifier: Identifier,
+    imports: Imports | None,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
     mode: Mode,
@@ -67,6 +77,7 @@ async def _pay(
     assert attempt is not None
     # An undo that cannot travel is found out before there is anything to undo.
     undoing = Call(code.pack(undo), freeze_arguments(args, kwargs)) if undo else None
+    imported = _imported(call, imports)
     call.begin()
     flight = attempt.scope.site.take_off(attempt, key, undoable=undo is not None)
     try:
@@ -79,7 +90,7 @@ async def _pay(
         if undoing is not None:
             frozen, keywords = thaw_arguments(undoing.arguments)
             undoing.arguments = freeze_arguments((result, *frozen), keywords)
-        reusable = call.inputs is not None and _unchanged(call, identifier, args, kwargs)
+        reusable = _settle_inputs(call, identifier, imported, args, kwargs)
         stored = call.finish(raw if reusable else None, pack_calls(undoing) if undoing else None)
     finally:
         attempt.scope.site.land(attempt, key, flight, undoable=undo is not None)
@@ -108,20 +119,43 @@ _warned: set[str] = set()
 
 def _inputs(
     identifier: Identifier, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, bytes] | None:
+) -> tuple[dict[str, bytes] | None, Imports | None]:
     try:
         return identifier.inputs(args, kwargs)
     except Incomparable as error:
         _warn_once(name, str(error))
+        return None, None
+
+
+def _imported(call: StepCall, imports: Imports | None) -> dict[str, bytes] | None:
+    try:
+        return imports.parts() if imports else {}
+    except Incomparable as error:
+        _warn_once(call.name, str(error))
         return None
 
 
-def _unchanged(
-    call: StepCall, identifier: Identifier, args: tuple[Any, ...], kwargs: dict[str, Any]
+def _settle_inputs(
+    call: StepCall,
+    identifier: Identifier,
+    imported_before: dict[str, bytes] | None,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> bool:
-    before, after = call.inputs or {}, _inputs(identifier, call.name, args, kwargs)
-    if after is not None and after != before:
-        changed = [name for name in after if after[name] != before.get(name)]
+    """Adds what a finished call imported to its inputs. Says whether it left them as they were."""
+    if call.inputs is None or imported_before is None:
+        return False
+    after, imports = _inputs(identifier, call.name, args, kwargs)
+    if after is None or (imported := _imported(call, imports)) is None:
+        return False
+    before = call.inputs
+    if imported:  # A module that the call was the first to load had no earlier state.
+        before = call.inputs = before | {
+            label: imported_before.get(label, part) for label, part in imported.items()
+        }
+        after |= imported
+    if after != before:
+        changed = [name for name in before | after if after.get(name) != before.get(name)]
         _warn_once(call.name, f"it changed its own input {', '.join(changed)}")
     return after == before
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import repeat
-from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
-from anabranch.model.identity.bytecode import facts_of, hash_of
-from anabranch.model.identity.walk import Graph, Incomparable, Walk, unwrap
-from anabranch.model.shipping.origins import EMPTY, closed_over
+from anabranch.model.identity.anatomy import Incomparable
+from anabranch.model.identity.bytecode import hash_of
+from anabranch.model.identity.imports import Imports
+from anabranch.model.identity.kinds import unwrap
+from anabranch.model.identity.survey import Survey
+from anabranch.model.identity.walk import Graph, Walk
+from anabranch.model.shipping.origins import closed_over
 
-__all__ = ["Identifier", "Incomparable", "digest"]
+__all__ = ["Identifier", "Incomparable", "Inputs", "digest"]
 
 _SURVEYS_MAX = 32
 
@@ -27,6 +29,17 @@ def digest(value: object) -> bytes:
     return hash_of((token, graph.code, graph.data))
 
 
+class Inputs(NamedTuple):
+    parts: dict[str, bytes]  # For "code" and for each input. A helper's data is `helper.NAME`.
+    imports: Imports | None  # If the code imports anything as it runs.
+
+
+class _Surroundings(NamedTuple):
+    inputs: Inputs
+    given_code: list[object]
+    survey: Survey
+
+
 class Identifier:
     """Identifies the calls of one step. It can be pickled along with the step."""
 
@@ -34,13 +47,12 @@ class Identifier:
         self, fn: Callable[..., Any], key: Callable[..., Any] | None, version: object | None
     ) -> None:
         self._fn, self._key, self._version = fn, key, version
-        self._surveys: dict[tuple[int, ...], _Survey] = {}  # By the classes among the arguments.
+        self._known: dict[tuple[int, ...], _Surroundings] = {}  # By the arguments' classes.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Identifier, (self._fn, self._key, self._version)
 
-    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, bytes]:
-        """A digest for "code" and for each input. A helper's data is under `helper.NAME`."""
+    def inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inputs:
         fn: Any = self._fn
         if type(fn) is MethodType:
             fn, args = fn.__func__, (fn.__self__, *args)
@@ -52,25 +64,31 @@ class Identifier:
             self._add_arguments(fn, bound, walk, given)
         else:
             self._add_key(self._key, fn, args, kwargs, walk, given)
-        parts = self._surroundings(fn, walk, given).copy()
-        _add_parts(parts, given.data)
-        return parts
+        parts, imports = self._surroundings(fn, walk, given)
+        return Inputs(_with_data(parts, given), imports)
 
-    def _surroundings(self, fn: FunctionType, walk: Walk, given: Graph) -> dict[str, bytes]:
-        """The parts for the code and for what it reaches, which seldom change between calls."""
-        met, is_usual = tuple(map(id, walk.owners())), not walk.followed
-        survey = self._surveys.get(met)
-        if is_usual and survey is not None and survey.holds(given.code):
-            return survey.parts
-        walk.is_volatile, graph = False, Graph(given.wants_data)
+    def _surroundings(self, fn: FunctionType, walk: Walk, given: Graph) -> Inputs:
+        """The code and what it reaches, which seldom change between calls."""
+        met, is_usual = (*walk.members.owners, *map(id, walk.resources)), not walk.followed
+        known = self._known.get(met)
+        if is_usual and known and known.given_code == given.code and known.survey.holds():
+            return known.inputs
+        walk.is_volatile, walk.containers, graph = False, [], Graph(given.wants_data)
         walk.follow(fn, graph)
         walk.finish(graph)
-        code = [given.code, graph.code] if self._version is None else digest(self._version)
+        imports = Imports(walk, graph.wants_data, self._digest) if walk.members.imports else None
+        inputs = Inputs(self._parts(graph, given.code), imports)
+        if is_usual and not walk.is_volatile and (known or len(self._known) < _SURVEYS_MAX):
+            self._known[met] = _Surroundings(inputs, given.code, Survey(walk))
+        return inputs
+
+    def _parts(self, graph: Graph, given_code: list[object]) -> dict[str, bytes]:
+        code = [given_code, graph.code] if self._version is None else digest(self._version)
         parts = {"code": hash_of(code)}
-        _add_parts(parts, graph.data if graph.wants_data else [])
-        if is_usual and not walk.is_volatile and len(self._surveys) < _SURVEYS_MAX:
-            self._surveys[met] = _Survey(parts, given.code, walk)
-        return parts
+        return _with_data(parts, graph) if graph.wants_data else parts
+
+    def _digest(self, graph: Graph) -> bytes:
+        return hash_of(self._parts(graph, []))
 
     def _add_arguments(
         self, fn: FunctionType, bound: dict[str, object], walk: Walk, graph: Graph
@@ -104,34 +122,11 @@ class Identifier:
         graph.data.append(("key", walk.named_token("key", key(*given, **kwargs))))
 
 
-def _add_parts(parts: dict[str, bytes], data: list[tuple[str, object]]) -> None:
-    for label, token in data:
+def _with_data(parts: dict[str, bytes], graph: Graph) -> dict[str, bytes]:
+    parts = parts.copy()
+    for label, token in graph.data:
         parts[label] = hash_of((parts[label], token, None) if label in parts else [token])
-
-
-class _Survey:
-    """Parts that stand for as long as every name that went into them is bound as it was."""
-
-    def __init__(self, parts: dict[str, bytes], given_code: list[object], walk: Walk) -> None:
-        self.parts, self._given_code = parts, given_code
-        self._functions = [(fn, facts_of(fn.__code__).globals) for fn in walk.followed]
-        self._owners = walk.owners()
-        self._bound = self._bindings()
-
-    def holds(self, given_code: list[object]) -> bool:
-        now, then = self._bindings(), self._bound
-        return given_code == self._given_code and len(now) == len(then) and all(map(is_, now, then))
-
-    def _bindings(self) -> list[object]:
-        bound: list[object] = []
-        for fn, names in self._functions:
-            bound += (fn.__code__, fn.__defaults__, fn.__kwdefaults__, *fn.__dict__.values())
-            bound += map(fn.__globals__.get, names, repeat(EMPTY))
-            if fn.__closure__:
-                bound += [value for _, value in closed_over(fn)]
-        for owner in self._owners:
-            bound += vars(owner).values()
-        return bound
+    return parts
 
 
 def _call(self: Callable[..., object], /, *args: object, **kwargs: object) -> object:

@@ -7,14 +7,15 @@ import sys
 from datetime import date, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import PurePath
 from re import Pattern
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, Final, NamedTuple
 
 from anabranch.model.identity.bytecode import facts_of, hash_of
 from anabranch.model.shipping.origins import functions_in, is_generated, is_special
+from anabranch.model.shipping.travel import CachedFunction
 
 _STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
 
@@ -30,10 +31,10 @@ _PLAIN: Final = {
     "enum": "Enum",
     "fractions": "Fraction",
     "functools": "partial",
+    "ipaddress": "_IPAddressBase",
     "msgspec": "Struct",
     "numpy": "ndarray generic dtype ufunc",
     "operator": "itemgetter attrgetter methodcaller",
-    "pandas": "DataFrame Series",
     "pathlib": "PurePath",
     "pydantic": "BaseModel",
     "re": "Pattern",
@@ -42,6 +43,12 @@ _PLAIN: Final = {
     "typing": "_Final TypeVar NewType",
     "uuid": "UUID",
 }
+_OPAQUE: Final = {"pandas": "DataFrame Series Index", "pydantic": "_BaseUrl"}
+_LOCKS: Final = {
+    "_thread": "lock RLock",
+    "asyncio": "Lock Semaphore",
+    "threading": "Semaphore",
+}
 
 _FIXED: Final = (tuple, BuiltinFunctionType, Enum, date, timedelta, Decimal, PurePath, Pattern)
 
@@ -49,8 +56,12 @@ _FIXED: Final = (tuple, BuiltinFunctionType, Enum, date, timedelta, Decimal, Pur
 class Kind(NamedTuple):
     is_plain: bool
     is_fixed: bool  # An instance never changes which parts it has.
+    is_opaque: bool  # It is plain data, though made of parts that are not.
+    is_lock: bool
     methods: bytes  # A digest of the code in the class's own body.
     special: frozenset[str]  # Its methods that Python calls without their being named.
+    slots: tuple[Any, ...]
+    caches: tuple[str, ...]  # Its cached properties.
 
 
 def package_of(module: object) -> str:
@@ -69,21 +80,49 @@ def is_library(module: str | None, file: str | None = None) -> bool:
     return file.startswith(_STANDARD_LIBRARY) or "site-packages" in file or "dist-packages" in file
 
 
+def is_library_function(value: Any) -> bool:
+    return type(value) is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
+
+
 @lru_cache(maxsize=1024)
 def kind_of(cls: type) -> Kind:
-    is_plain = any(
-        base.__name__ in _PLAIN.get(package_of(base.__module__), "").split()
-        or not vars(base).keys().isdisjoint(("__dataclass_fields__", "__attrs_attrs__"))
-        for base in cls.__mro__
-    )
+    is_opaque = _is_listed(cls, _OPAQUE)
+    is_record = hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__attrs_attrs__")
+    is_plain = is_opaque or is_record or _is_listed(cls, _PLAIN)
     methods = sorted(
         (name, facts_of(fn.__code__).digest)
         for name, member in list(vars(cls).items())
         for fn in _written_functions(member)
     )
     is_fixed = issubclass(cls, _FIXED) and (not cls.__dictoffset__ or issubclass(cls, Enum))
+    is_lock = _is_listed(cls, _LOCKS)
     special = frozenset(name for name, _ in methods if is_special(name))
-    return Kind(is_plain, is_fixed, hash_of(methods), special)
+    members = [pair for base in cls.__mro__ for pair in list(vars(base).items())]
+    slots = tuple(member for _, member in members if type(member) is MemberDescriptorType)
+    caches = tuple(name for name, member in members if type(member) is cached_property)
+    return Kind(is_plain, is_fixed, is_opaque, is_lock, hash_of(methods), special, slots, caches)
+
+
+def is_lock(value: object) -> bool:
+    cls: Any = type(value)
+    return kind_of(cls).is_lock
+
+
+def unwrap(value: Any) -> Any:
+    """Looks through `ab.step` and `functools.cache`, which do not change a result."""
+    while type(value) is CachedFunction or (
+        type(value) is FunctionType
+        and "__wrapped__" in value.__dict__
+        and package_of(value.__globals__.get("__name__")) == "anabranch"
+    ):
+        value = vars(value)["__wrapped__"]
+    return value
+
+
+def _is_listed(cls: type, names: dict[str, str]) -> bool:
+    return any(
+        base.__name__ in names.get(package_of(base.__module__), "").split() for base in cls.__mro__
+    )
 
 
 def _written_functions(member: Any) -> list[FunctionType]:

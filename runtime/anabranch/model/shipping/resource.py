@@ -11,10 +11,12 @@ import pkgutil
 import sys
 import threading
 from collections.abc import Awaitable, Callable
+from functools import partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Final, TypeVar, cast
 
 from anabranch.model.errors import UsageError
-from anabranch.model.shipping.origins import module_is_importable
+from anabranch.model.shipping.origins import closed_over, module_is_importable, named_globals
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -51,6 +53,17 @@ def close_resources() -> None:
                 _wait(closing, loop)
         except Exception:
             _log.exception("could not close a resource of type %s", type(built).__qualname__)
+
+
+def classes_behind(proxy: Resource) -> list[type]:
+    """The classes that its factory names. Builds nothing."""
+    factory: Any = proxy._resource_factory
+    while type(factory) is partial:
+        factory = factory.func
+    named: list[Any] = [factory, getattr(factory, "__self__", None)]
+    if type(factory) is FunctionType:
+        named = [*named_globals(factory).values(), *dict(closed_over(factory)).values()]
+    return [value for value in named if issubclass(type(value), type)]
 
 
 class Resource:
