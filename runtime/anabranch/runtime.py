@@ -185,7 +185,10 @@ class Runtime(Parent):
         return {key: (self._load(then), self._load(now)) for key, (then, now) in changes.items()}
 
     def revert(self, revision: int) -> Outcome[None]:
-        """Roll one revision back, in a new one. Once that has merged, it is not done again."""
+        """Roll one revision back, in a new one. Asked again, it gives the same outcome.
+
+        Only a merge is final, though: once what stood in its way has been reverted, it goes ahead.
+        """
         check_settings("revert", {"revision": revision})
         if not revision:
             raise UsageError("revision 0 is the initial state. Revert a revision from 1 on.")

@@ -83,7 +83,7 @@ def test_an_id_merges_at_most_once(open_runtime, signals, tmp_path):
     with open_runtime(tmp_path / "log.db") as rt:
         handles = [rt.submit(task), rt.submit(task)]
         with pytest.raises(ab.AnabranchError, match="other arguments"):
-            rt.submit(ab.task(slowly, "m").options(id="once"))
+            rt.run(ab.task(slowly, "m").options(id="once"))
         signals.resume("running")
         assert [handle.result() for handle in handles] == [1, 1]
         rt.map(increment, "ab", id="batch")
@@ -94,6 +94,27 @@ def test_an_id_merges_at_most_once(open_runtime, signals, tmp_path):
         with pytest.raises(ab.AnabranchError, match="other arguments"):
             rt.map(increment, ["x"], id=lambda item: "once")[0].unwrap()
         assert dict(rt.snapshot()) == dict.fromkeys("abcn", 1)
+
+
+@pytest.mark.parametrize("error", [OSError, ab.Reject])
+def test_an_unmerged_id_is_still_bound_to_its_arguments(signals, tmp_path, error):
+    def work(b, key):
+        if not signals.count("repaired"):
+            raise error
+        b[key] = 1
+
+    first, other = (ab.task(work, key).options(id="work") for key in "ab")
+    with ab.open(tmp_path / "log.db", address="inline") as rt:
+        assert not rt.submit(first).outcome().merged
+        signals.note("repaired")
+        with pytest.raises(ab.UsageError, match="other arguments"):
+            rt.run(other)
+        rt.compact(keep=0)
+    with ab.open(tmp_path / "log.db", address="inline") as rt:
+        with pytest.raises(ab.UsageError, match="other arguments"):
+            rt.run(other)
+        rt.run(first)
+        assert dict(rt.snapshot()) == {"a": 1}
 
 
 @pytest.mark.parametrize(("error", "paid"), [(OSError, 1), (ab.Reject, 2)])

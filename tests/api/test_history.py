@@ -72,6 +72,23 @@ def test_revert(open_runtime, signals):
     assert signals.count("mail") == 1
 
 
+def test_a_revert_conflicts_for_as_long_as_the_later_change_stands(tmp_path):
+    def story(outcome):
+        return outcome.status, str(outcome.error), outcome.attempts, outcome.causes
+
+    with ab.open(tmp_path / "log.db", address="inline", initial={"k": 0}) as rt:
+        rt.run(put, "k", 1)
+        rt.run(put, "k", 2)
+        refusal = story(rt.revert(1))
+        rt.run(put, "other", 1)
+        assert (refusal[0], story(rt.revert(1))) == ("conflict", refusal)
+    with ab.open(tmp_path / "log.db", address="inline") as rt:
+        assert story(rt.revert(1)) == refusal
+        assert (rt.revert(2).revision, rt.revert(1).revision, rt.snapshot()["k"]) == (4, 5, 0)
+        rt.run(put, "k", 3)
+        assert (rt.revert(1).revision, rt.snapshot()["k"]) == (5, 3)
+
+
 def test_explain_and_stats_tell_of_an_identical_replay(open_runtime, signals):
     def idle_reader(b):
         b["out"] = b.get("noise", 0) >= 0

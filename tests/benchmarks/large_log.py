@@ -11,7 +11,9 @@ from pathlib import Path
 
 import click
 
+from anabranch.coordinator.state import State
 from anabranch.log import open_log
+from anabranch.log.cells import pack
 from anabranch.model.records import (
     AttemptRecord,
     Batch,
@@ -41,10 +43,11 @@ def write_log(path, revisions, batch_sizes=BATCH_SIZES):
     """Each revision adds an order and takes from a stock. Every tenth was stale once."""
     values = {f"stock/{sku}": encode(10**6) for sku in range(STOCK_KEYS)}
     values["untouched"] = encode(True)
-    stamps, head = {}, Head()
+    head = Head()
     with closing(open_log(str(path), "benchmark", durable=False)) as log:
         log.create(values, {}, RuleBook())
-        records = (_merge(number, values, stamps) for number in range(1, revisions + 1))
+        state = State(log.load())
+        records = (_merge(number, state) for number in range(1, revisions + 1))
         while head.revision < revisions:
             size = batch_sizes[head.revision * len(batch_sizes) // revisions]
             batch = list(itertools.islice(records, size))
@@ -53,13 +56,13 @@ def write_log(path, revisions, batch_sizes=BATCH_SIZES):
             head.totals.replays = head.revision // STALE_EVERY
             log.commit(Batch(head, batch))
             if log.wants_checkpoint:
-                log.checkpoint(values, stamps)
+                log.checkpoint(state.cells_from)
 
 
-def _merge(revision, values, stamps):
+def _merge(revision, state):
     stale, id, now = revision % STALE_EVERY == 0, branch_id(revision), START_TIME + revision / 100
     stock = f"stock/{(revision - stale) % STOCK_KEYS}"  # A stale one shares its rival's.
-    left, stamp = decode(values[stock]), Stamp(revision, id)
+    left, stamp = decode(state.get(stock)), Stamp(revision, id)
     attempts, causes = [AttemptRecord(revision - 1, now - 0.008, now - 0.001)], []
     if stale:
         rival = revision - 1, branch_id(revision - 1)
@@ -67,8 +70,11 @@ def _merge(revision, values, stamps):
         attempts.insert(0, AttemptRecord(revision - 2, now - 0.017, now - 0.009, causes=causes))
     changes = []
     for key, value in (f"order/{revision}", {"sku": stock, "quantity": 1}), (stock, left - 1):
-        changes.append(Change(key, values.get(key), encode(value), stamps.get(key), stamp))
-        values[key], stamps[key] = changes[-1].after, stamp
+        before, was = state.read(key)
+        changes.append(Change(key, before, encode(value), was, stamp))
+        state.cells[key] = pack((encode(value), stamp))
+        if before is None:
+            state.toggled[key] = True
     verdict = Verdict(id, "committed", revision, attempts=len(attempts), causes=causes)
     return Record(verdict, "reserve", now, attempts, changes)
 

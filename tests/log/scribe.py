@@ -5,7 +5,15 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from anabranch.log.cells import pack, unpack
 from anabranch.model.records import Batch, Change, Record, RuleBook, Stamp, Verdict
+
+
+def loaded(log):
+    """Its values, and the stamps of those that a merge wrote."""
+    state = {key: unpack(cell) for key, cell in log.load().items()}
+    stamps = {key: stamp for key, (_, stamp) in state.items() if stamp}
+    return {key: value for key, (value, _) in state.items()}, stamps
 
 
 class Scribe:
@@ -14,7 +22,7 @@ class Scribe:
         if log.head() is None:
             log.create(initial or {}, blobs or {}, RuleBook())
         self.head = log.head()
-        self.values, self.stamps = log.load()
+        self.values, self.stamps = loaded(log)
         self.records = []
 
     def merge(self, writes, id=None):
@@ -37,14 +45,18 @@ class Scribe:
         """One batch, with a revision for each mapping of key to value."""
         self.commit(*map(self.merge, merges), **parts)
 
+    def cells_from(self, start):
+        keys = sorted(key for key in self.values if key >= start)
+        return ((key, pack((self.values[key], self.stamps.get(key)))) for key in keys)
+
     def checkpoint(self):
-        self.log.checkpoint(self.values, self.stamps)
+        self.log.checkpoint(self.cells_from)
 
     def compact(self, floor):
         self.head.epoch += 1
         self.head.floor, self.head.dropped = floor, self.log.droppable(floor, self.head.batch)
         self.commit()
-        self.log.sweep(self.values, self.stamps)
+        self.log.sweep(self.cells_from)
 
 
 def unmerged(id, status="failed", **verdict):

@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 
-from anabranch.log import Fenced, holding, open_log, read_log, writer
+from anabranch.log import Fenced, checkpoints, holding, open_log, read_log, writer
 from anabranch.model.errors import LogError
 from anabranch.model.limits import KEY_CHARACTERS_MAX
 from anabranch.model.records import (
@@ -27,7 +27,7 @@ from anabranch.model.records import (
 )
 from anabranch.model.values import large
 from anabranch.model.values.codec import encode
-from tests.log.scribe import Scribe, holder, numbers, unmerged
+from tests.log.scribe import Scribe, holder, loaded, numbers, unmerged
 
 LONG = "".join(chr(0x4E00 + n * 7919 % 20000) for n in range(KEY_CHARACTERS_MAX))
 NAMES = ["", "a", "a/", "a/b", "b/a/", "\0", "a\0b", "'; --\"", "%", "%s", "_", "?", "\uffff", "🌊"]
@@ -60,7 +60,7 @@ def effect(id, branch, order, **fields):
 def test_a_log_is_new_until_it_is_created(target):
     for _ in range(2):
         with open_log(target, "owner") as log:
-            assert (log.head(), log.epoch, log.load(), log.verify()) == (None, 0, ({}, {}), [])
+            assert (log.head(), log.epoch, loaded(log), log.verify()) == (None, 0, ({}, {}), [])
             assert (log.value("k"), list(log.revisions()), log.rules()) == (None, [], RuleBook())
     rules = RuleBook([RuleTerms("stock/", at_least=b"\0")], b"pickled", b"digest")
     with open_log(target, "owner") as log:
@@ -68,7 +68,7 @@ def test_a_log_is_new_until_it_is_created(target):
         with pytest.raises(LogError, match="created already"):
             log.create({}, {}, RuleBook())
     with read_log(target) as log:
-        assert (log.head(), log.load(), log.rules()) == (Head(), ({"k": b"1"}, {}), rules)
+        assert (log.head(), loaded(log), log.rules()) == (Head(), ({"k": b"1"}, {}), rules)
         assert (log.blob(b"digest"), log.blob(b"other")) == (b"blob", None)
 
 
@@ -99,7 +99,7 @@ def test_a_commit_that_fails_midway_leaves_nothing(log):
     scribe = Scribe(log)
     with pytest.raises(TypeError):
         scribe.write({"k": b"1"}, blobs={b"digest": b"blob"}, effects={"bad": object()})
-    assert (log.head(), log.load(), log.blob(b"digest")) == (Head(), ({}, {}), None)
+    assert (log.head(), loaded(log), log.blob(b"digest")) == (Head(), ({}, {}), None)
     Scribe(log).write({"k": b"2"})
     assert log.value("k") == b"2"
 
@@ -125,7 +125,7 @@ def test_every_question_agrees_with_a_random_history(log, seed):
             scribe.checkpoint()
 
     merges = [record for record in scribe.records if record.changes]
-    assert log.load() == (scribe.values, scribe.stamps)
+    assert loaded(log) == (scribe.values, scribe.stamps)
     assert list(log.records()) == scribe.records
     assert list(log.revisions()) == merges
     assert log.verify() == []
@@ -181,14 +181,12 @@ def test_searches_cross_listed_unlisted_and_partly_swept_groups_of_batches(log, 
     assert log.verify() == ["the directory's row for batch 768 is missing"]
 
 
-def test_a_checkpoint_of_many_chunks_finds_each_key_and_shares_stamps(log):
+def test_a_checkpoint_of_many_chunks_finds_each_key(log):
     scribe = Scribe(log)
     keys = [f"{mark}{number}" for mark in ("a", "\uffff", "🌊") for number in range(600)]
     scribe.write({key: key.encode() for key in keys})
     for _ in ("from the batch", "from the checkpoint"):
-        values, stamps = log.load()
-        assert (values, stamps) == (scribe.values, scribe.stamps)
-        assert len({id(stamp) for stamp in stamps.values()}) == 1
+        assert loaded(log) == (scribe.values, scribe.stamps)
         scribe.checkpoint()
     edges = sorted(keys)[511::512] + sorted(keys)[::512]
     assert [log.value(key) for key in edges] == [key.encode() for key in edges]
@@ -208,6 +206,58 @@ def test_a_checkpoint_is_wanted_once_the_batches_outweigh_the_last(target, monke
         assert not log.wants_checkpoint
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_log_is_whole_between_any_two_parts_of_a_checkpoint(target, monkeypatch, seed):
+    monkeypatch.setattr(checkpoints, "_CHUNK_KEYS", 2)
+    monkeypatch.setattr(writer, "PART_BYTES_MIN", 1)
+    rng, keys = random.Random(seed), [*NAMES, *map(str, range(12))]
+    for _ in range(6):
+        with open_log(target, "owner", durable=False) as log:
+            scribe = Scribe(log, dict.fromkeys(rng.sample(keys, 12), b"initial"))
+            for _ in range(12):
+                written = rng.sample(keys, rng.choice([1, 1, 3, len(keys)]))
+                value = str(scribe.head.revision).encode()
+                kinds = rng.choice([[None], [value], [None, value]])
+                scribe.write({key: rng.choice(kinds) for key in written})
+                scribe.checkpoint()
+                if rng.random() < 0.1:
+                    scribe.compact(rng.randint(scribe.head.floor, scribe.head.revision))
+                assert (loaded(log), log.verify()) == ((scribe.values, scribe.stamps), [])
+                key = rng.choice(keys)
+                assert log.value(key) == scribe.values.get(key)
+
+
+@pytest.mark.parametrize("size", [10, 50_000])
+def test_a_checkpoint_comes_in_small_parts_and_outlasts_reopening(target, sql, monkeypatch, size):
+    monkeypatch.setattr(writer, "CHECKPOINT_BYTES_MIN", 0)
+    state = {f"{n:06}": bytes(size) for n in range(1_500_000 // (size + 30))}
+    with open_log(target, "owner", durable=False) as log:
+        Scribe(log, state).write({"big": bytes(4_000_000)}, {"big": None})
+    parts = []
+    for _ in range(40):
+        with open_log(target, "owner", durable=False) as log:
+            if not log.wants_checkpoint:
+                break
+            scribe = Scribe(log)
+            scribe.write({"000000": b"changed"})
+            scribe.checkpoint()
+        newest = "SELECT sum(length(body)) FROM anabranch_checkpoint WHERE batch = ?"
+        parts += sql(newest, scribe.head.batch)[0]
+    assert 3 < len(parts) < 40
+    assert max(parts) < 400_000
+
+
+def test_a_checkpoint_keeps_up_with_heavy_batches(log, monkeypatch):
+    monkeypatch.setattr(writer, "CHECKPOINT_BYTES_MIN", 0)
+    scribe = Scribe(log, {str(n): bytes(10_000) for n in range(200)})
+    while not log.wants_checkpoint:
+        scribe.write({"heavy": bytes(300_000)})
+    for _ in range(2):
+        scribe.write({"heavy": bytes(300_000)})
+        scribe.checkpoint()
+    assert not log.wants_checkpoint
+
+
 def test_opening_reads_nothing_before_the_checkpoint(log, target, sql):
     scribe = Scribe(log)
     scribe.write({"k": b"1"})
@@ -215,7 +265,7 @@ def test_opening_reads_nothing_before_the_checkpoint(log, target, sql):
     scribe.write({"other": b"2"})
     sql("UPDATE anabranch_batches SET body = ? WHERE batch = 1", b"unreadable")
     with open_log(target, "owner") as again:
-        assert again.load() == (scribe.values, scribe.stamps)
+        assert loaded(again) == (scribe.values, scribe.stamps)
         with pytest.raises(LogError, match="fails its checksum"):
             list(again.revisions())
 
@@ -241,6 +291,16 @@ def test_steps_are_kept_by_branch_until_deleted(log):
     scribe.commit(steps={(LONG, b"z"): None, ("lost\0", b"z"): first, ("never", b"z"): None})
     assert log.steps([LONG, "lost\0"]) == {LONG: [second], "lost\0": [first]}
     assert log.orphans() == {}
+
+
+def test_which_steps_were_used_outlasts_compaction(log):
+    scribe = Scribe(log)
+    record = scribe.merge({"k": b"1"}, LONG)
+    record.kept = [b"used"]
+    scribe.commit(record)
+    scribe.compact(1)
+    assert (log.latest(LONG), log.was_used(LONG, b"used")) == (None, True)
+    assert not (log.was_used(LONG, b"other") or log.was_used(LONG[:-1], b"used"))
 
 
 def test_effects_rules_and_blobs(log):
@@ -278,7 +338,7 @@ def test_sweeping_keeps_what_the_state_and_the_remaining_history_need(log, targe
     scribe.compact(1)
     with open_log(target, "owner") as log:
         assert {digest for digest in shelf if not log.blob(digest)} == {large.digest_of(gone)}
-        assert log.load() == (scribe.values, scribe.stamps)
+        assert loaded(log) == (scribe.values, scribe.stamps)
         assert (numbers(log.revisions()), log.value("b", at=1)) == ([2], before)
         assert (log.claims(["id"]), len(log.effects()), log.verify()) == ({"id": claim}, 1, [])
         scribe = Scribe(log)
@@ -349,12 +409,12 @@ def test_the_same_owner_takes_over_and_fences_every_write(log, target, write, im
     Scribe(log, {"k": b"1"})
     with open_log(target, "owner") as successor:
         with pytest.raises(Fenced):
-            arguments = [Batch(Head(epoch=1, batch=1))] if write == "commit" else [{}, {}]
+            arguments = [Batch(Head(epoch=1, batch=1))] if write == "commit" else [lambda start: ()]
             getattr(log, write)(*arguments)
         log.close()
         with pytest.raises(LogError, match="in use"):
             open_log(target, "stranger")
-        assert (successor.head(), successor.load()) == (Head(epoch=1), ({"k": b"1"}, {}))
+        assert (successor.head(), loaded(successor)) == (Head(epoch=1), ({"k": b"1"}, {}))
 
 
 def test_only_the_newest_holder_of_a_new_log_creates_it(log, target):
@@ -446,7 +506,9 @@ def worked(log):
         ("UPDATE anabranch_effects SET body = id", "anabranch_effects fails"),
         ("DELETE FROM anabranch_batches WHERE batch = 3", "is missing"),
         ("DELETE FROM anabranch_batches WHERE batch = 4", "is missing"),
-        ("DELETE FROM anabranch_checkpoint WHERE chunk = 1", "checkpoint is missing"),
+        ("DELETE FROM anabranch_checkpoint WHERE chunk = 2", "checkpoint is missing"),
+        ("DELETE FROM anabranch_checkpoint WHERE chunk = 3", "checkpoint is missing"),
+        ("DELETE FROM anabranch_checkpoint", "checkpoint is missing"),
         ("DELETE FROM anabranch_rules", "rules are missing"),
     ],
 )
@@ -502,12 +564,13 @@ def test_verify_finds_history_that_does_not_add_up(log):
     scribe.values["k"] = b"invented"
     scribe.head.revision += 1
     scribe.write({"k": b"2"})
-    log.checkpoint({"k": b"wrong"}, {})
+    scribe.values["k"] = b"wrong"
+    scribe.checkpoint()
     scribe.head.revision += 1
     scribe.commit()
     assert log.verify() == [
         "revision 3 follows revision 1",
         "revision 3 changes 'k' from a value it never had",
-        "the checkpoint disagrees with history about 'k'",
         "batch 3 should end at revision 4, not 3",
+        "the checkpoint disagrees with history about 'k'",
     ]

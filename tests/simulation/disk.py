@@ -2,20 +2,20 @@
 
 from msgspec import msgpack
 
+from anabranch.log.cells import pack
 from anabranch.model.records import (
     Batch,
     Claim,
     EffectRecord,
     Head,
     Record,
-    Stamp,
     StoredStep,
 )
 
 _encode = msgpack.Encoder().encode
-_head, _records, _claim, _step, _effect, _stamps, _batch = (
+_head, _records, _claim, _step, _effect, _batch = (
     msgpack.Decoder(kind).decode
-    for kind in (Head, list[Record], Claim, StoredStep, EffectRecord, dict[str, Stamp], Batch)
+    for kind in (Head, list[Record], Claim, StoredStep, EffectRecord, Batch)
 )
 
 
@@ -30,6 +30,7 @@ class Disk:
         self.holder = None
         self.batches = {}  # By number: the revision that it reaches, and its records.
         self.stamps, self.claims, self.steps, self.effects = {}, {}, {}, {}
+        self.used_steps = set()
 
 
 class MemoryLog:
@@ -52,6 +53,7 @@ class MemoryLog:
         disk.head = _encode(batch.head)
         disk.batches[batch.head.batch] = batch.head.revision, _encode(batch.records)
         for record in batch.records:
+            disk.used_steps.update((record.verdict.id, key) for key in record.kept)
             for change in record.changes:
                 _put(disk.values, change.key, change.after)
                 _put(disk.stamps, change.key, change.after and change.stamp)
@@ -77,7 +79,9 @@ class MemoryLog:
         return self._disk.rules
 
     def load(self):
-        return dict(self._disk.values), _stamps(_encode(self._disk.stamps))
+        return {
+            key: pack((it, self._disk.stamps.get(key))) for key, it in self._disk.values.items()
+        }
 
     def records(self, after_batch=0):
         for number, (_, records) in self._disk.batches.items():
@@ -105,6 +109,9 @@ class MemoryLog:
 
     def orphans(self):
         return self._steps(lambda branch, stored: stored.job is not None)
+
+    def was_used(self, branch, key):
+        return (branch, key) in self._disk.used_steps
 
     def effects(self):
         effects = map(_effect, self._disk.effects.values())

@@ -128,10 +128,8 @@ class Referee:
 
     def booked(self, message):
         if message.again and self._ended_in.get(message.branch, math.inf) <= self._dropped:
-            # A stated limit: nobody can tell any more whether the branch used it.
             self._world.note("step sent again after its verdict was compacted away")
-        else:
-            self._booked.add(message.step.key)
+        self._booked.add(message.step.key)
 
     def effect_tried(self, effect, succeeded):
         if effect.kind == "undo":

@@ -3,6 +3,8 @@
 import itertools
 from collections import deque
 
+from msgspec import msgpack
+
 from anabranch.model import messages as m
 from anabranch.model import requests
 from anabranch.state.versions import Versions
@@ -176,5 +178,5 @@ class Worker(Peer):
         if revision == truth.revision:
             return truth
         self.world.note("read an old revision", revision)
-        values = self.service.current.ask(requests.Scan(revision, ""))
+        values = msgpack.decode(self.service.current.ask(requests.Scan(revision, "")))
         return Versions(values, revision, epoch).newest

@@ -7,6 +7,7 @@ import click
 from anabranch.cli.source import REVISION, Source, json_option, log_argument, outline, reading
 from anabranch.cli.terminal import note, print_json, print_table, say
 from anabranch.cli.wording import brief, counted
+from anabranch.log.cells import peek
 from anabranch.model.errors import UsageError
 from anabranch.model.records import Stored
 from anabranch.model.validation import check_key
@@ -53,7 +54,7 @@ def _value(source: Source, revision: int, key: str) -> bytes:
 
 
 def _state(source: Source, revision: int, prefix: str) -> dict[str, Stored]:
-    values, _ = source.reader.load()
-    state: dict[str, Stored] = {key: it for key, it in values.items() if key.startswith(prefix)}
+    cells = source.reader.load().items()
+    state: dict[str, Stored] = {key: peek(it).value for key, it in cells if key.startswith(prefix)}
     state |= {key: it.before for key, it in source.reader.rewind(revision, prefix=prefix).items()}
     return {key: state[key] for key in sorted(state) if state[key] is not None}

@@ -4,7 +4,7 @@ Invariant: a step with an undo is either used by the attempt that merged, or for
 transaction that stores its undo.
 """
 
-from collections import Counter, deque
+from collections import Counter
 
 from anabranch.coordinator.ledger import Ledger
 from anabranch.coordinator.outbox import Outbox
@@ -23,7 +23,6 @@ from anabranch.model.records import (
 
 _HOT_KEYS_KEPT = 32
 _KEEPING_STEPS = ("failed", "cancelled", "stale", "conflict")
-_USED_STEPS_KEPT = 10_000
 _ORPHANED = Failure("CancelledError", "its job was taken for dead, so its steps were undone.")
 
 
@@ -32,8 +31,6 @@ class Accounts:
         self._ledger, self._outbox = ledger, outbox
         self._totals = ledger.head.totals
         self._spenders: set[Job] = set()
-        # The latest of `Record.kept`, which compaction may take while a duplicate call still runs.
-        self._used: deque[tuple[str, bytes]] = deque(maxlen=_USED_STEPS_KEPT)
 
     def step_done(self, peer: Peer, job: Job, root: Task | None, message: StepDone) -> None:
         step = message.step
@@ -74,10 +71,8 @@ class Accounts:
         branch, step = message.branch, message.step
         record = self._ledger.latest(branch)
         if step.undo is not None:
-            # Once the record is compacted away, a step that is sent again may have been used, and
-            # undoing part of a merge is worse than missing an undo.
-            in_doubt = record is None and (message.again or (branch, step.key) in self._used)
-            if not (in_doubt or (record and step.key in record.kept)):
+            is_used = record is not None and step.key in record.kept  # It may not be sealed yet.
+            if not (is_used or self._ledger.archive.was_used(branch, step.key)):
                 span = record.attempts[-1].span if record and record.attempts else None
                 self._outbox.add_undos(branch, [step], job, span)
                 self._ledger.batch.steps[branch, step.key] = None
@@ -89,7 +84,6 @@ class Accounts:
         status, used_keys = record.verdict.status, set(used)
         unused = [step for key, step in task.steps.items() if key not in used_keys]
         record.kept = [key for key in used if key in task.steps and task.steps[key].undo]
-        self._used += ((task.id, key) for key in record.kept)
         for step in unused:
             add_cost(record.wasted, step.cost)
         add_cost(self._totals.wasted, record.wasted)

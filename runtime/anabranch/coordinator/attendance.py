@@ -100,7 +100,6 @@ class Attendance:
             self._lose(earlier, deaths=0)
         worker = self.peers[name] = Worker(name, now, job, greeting.pool)
         job.workers.append(worker)
-        worker.unfed = [dict(self._ledger.table.values)]
         worker.outbox.append(m.Welcome(self._ledger.rules, job.settings.concurrency))
         if job.classes is not None:
             worker.outbox.append(m.Classes(job.classes))

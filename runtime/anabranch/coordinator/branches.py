@@ -71,7 +71,7 @@ class Branches:
         if options is not None and options.id is not None:
             known = self._ledger.batch.claims.get(submit.id) or self._claims.get(submit.id)
             claim = task.claim if task else known
-            if self._answer_from_claim(job, submit, claim, live=task is not None):
+            if self._answer_from_claim(job, submit, claim):
                 return
         if task is None:
             task = self.hold(job, submit.id)
@@ -101,9 +101,9 @@ class Branches:
         if not task.awaits_draft:
             enqueue(task, first=submit.base is not None)
 
-    def _answer_from_claim(self, job: Job, submit: Submit, claim: Claim | None, live: bool) -> bool:
+    def _answer_from_claim(self, job: Job, submit: Submit, claim: Claim | None) -> bool:
         assert submit.options is not None
-        if claim is None or not (live or claim.verdict):
+        if claim is None:
             return False
         if claim.arguments != submit.options.arguments:
             failure = capture(reused_id_error(submit.id))
@@ -132,13 +132,8 @@ class Branches:
         task = worker.tasks.get(message.ticket)
         if task is None:
             return  # It has ended or moved, so late news changes nothing.
-        proposal, attempt, ledger, leases = (
-            message.proposal,
-            message.attempt,
-            self._ledger,
-            self.leases,
-        )
-        ending = proposal.ending
+        proposal, attempt, ending = message.proposal, message.attempt, message.proposal.ending
+        ledger, leases = self._ledger, self.leases
         if task.follows is not None:
             if not leases.holds_behind(task, worker, message):
                 worker.outbox.append(Refused(task.ticket, []))
@@ -158,12 +153,12 @@ class Branches:
         elif ending is not None:
             self._fail(task, ending, attempt)
         elif values:
-            phantoms = ledger.phantoms(task, proposal)
             changes = ledger.apply(task, proposal, values, attempt.span)
+            phantoms = ledger.phantoms(proposal, changes)
             self._merge(task, proposal, attempt, ledger.head.revision, phantoms, changes)
         else:
             only_read = not (proposal.effects or proposal.contract or task.claim)
-            phantoms = 0 if only_read else ledger.phantoms(task, proposal)
+            phantoms = 0 if only_read else ledger.phantoms(proposal, [])
             revision = ledger.head.revision if proposal.guessed else proposal.base
             self._merge(task, proposal, attempt, revision, phantoms, [])
 
@@ -220,11 +215,12 @@ class Branches:
                 self._accounts.count_attempt(attempt)
             if self.judged is not None:
                 self.judged.append((task.id, attempt, verdict))
-        if task.attempts or attempt is None or attempt.causes:
+        if attempt is None or attempt.causes or len(attempts) > 1:
             verdict.attempts = len(attempts)
             verdict.causes = [cause for each in attempts for cause in each.causes]
-        name = task.options.name or (task.code.name if task.code else "branch")
-        record = Record(verdict, name, self.now, attempts, changes, task.options.tag)
+        options, code = task.options, task.code
+        name = options.name or (code.name if code else "branch")
+        record = Record(verdict, name, self.now, attempts, changes, options.tag)
         batch, merged = self._ledger.batch, verdict.status in MERGED
         batch.records.append(record)
         self._accounts.count_end(record)

@@ -12,6 +12,8 @@ from typing import Protocol
 
 from anabranch.coordinator.roster import Task
 from anabranch.coordinator.stamps import changer, restamp, tag_at
+from anabranch.coordinator.state import State
+from anabranch.log.cells import Cell, pack, unpack
 from anabranch.model.errors import LogError
 from anabranch.model.proposal import Proposal, Term
 from anabranch.model.records import (
@@ -30,7 +32,6 @@ from anabranch.model.records import (
 )
 from anabranch.model.values import codec, operations
 from anabranch.state.rebase import CAUSES_MAX, no_key, rebase
-from anabranch.state.views import Table
 
 # Who deleted a key is kept for this many keys, which is only needed to name a rival.
 _DELETIONS_KEPT = 10_000
@@ -44,12 +45,13 @@ class Archive(Protocol):
 
     def head(self) -> Head | None: ...
     def rules(self) -> RuleBook: ...
-    def load(self) -> tuple[dict[str, bytes], dict[str, Stamp]]: ...
+    def load(self) -> dict[str, Cell]: ...
     def records(self, after_batch: int = 0) -> Iterator[Record]: ...
     def latest(self, id: str) -> Record | None: ...
     def claims(self, ids: Collection[str]) -> dict[str, Claim]: ...
     def steps(self, branches: Collection[str]) -> dict[str, list[StoredStep]]: ...
     def orphans(self) -> dict[str, list[StoredStep]]: ...
+    def was_used(self, branch: str, key: bytes) -> bool: ...
     def effects(self) -> list[EffectRecord]: ...
     def blob(self, digest: bytes) -> bytes | None: ...
 
@@ -61,8 +63,7 @@ class Ledger:
         self.archive = archive
         self.head = head
         self.rules = archive.rules()
-        values, self.stamps = archive.load()
-        self.table = Table(values)
+        self.state = State(archive.load())
         self.batch = Batch(head)
         self.head_changed = False
         self.unfed: dict[str, Stored] = {}
@@ -79,8 +80,8 @@ class Ledger:
         sealed, self.batch = self.batch, Batch(self.head)
         self.head.batch += 1
         self.head_changed = False
-        if len(self.table.toggled) > _REINDEX_AT:
-            self.table.reindex()
+        if len(self.state.toggled) > _REINDEX_AT:
+            self.state.reindex()
         return sealed
 
     def get(self, digest: bytes) -> bytes:
@@ -98,12 +99,10 @@ class Ledger:
 
     def check(self, task: Task, proposal: Proposal) -> tuple[list[Mismatch], dict[str, Stored]]:
         """Why the proposal may not merge now, or nothing and the values that it would write."""
-        staged = [digest for digest in proposal.blobs if digest not in self.batch.blobs]
-        if staged:
-            self.batch.blobs.update({digest: proposal.blobs[digest] for digest in staged})
+        staged = self._stage(proposal.blobs) if proposal.blobs else ()
         gated = task.lane or task.ancestry
         may_overwrite = self._by_predecessor(task) if gated else no_key
-        causes, values = rebase(proposal, self.table, self.rules.terms, self, may_overwrite)
+        causes, values = rebase(proposal, self.state, self.rules.terms, self, may_overwrite)
         if proposal.contract and (breaches := self._breaches(proposal)):
             causes = breaches + [cause for cause in causes if cause.kind != "write"]
         if causes:
@@ -112,31 +111,37 @@ class Ledger:
                 del self.batch.blobs[digest]
         return causes, values
 
+    def _stage(self, blobs: dict[bytes, bytes]) -> list[bytes]:
+        """Add them to the batch, and give the digests that are new to it."""
+        new = {digest: blob for digest, blob in blobs.items() if digest not in self.batch.blobs}
+        self.batch.blobs.update(new)
+        return list(new)
+
     def apply(
         self, task: Task, proposal: Proposal, values: dict[str, Stored], span: bytes | None
     ) -> list[Change]:
         """Make the next revision."""
-        head, live, stamps = self.head, self.table.values, self.stamps
+        head, cells = self.head, self.state.cells
         head.revision = revision = head.revision + 1
         shared = Stamp(revision, task.id, task.options.tag, span, task.lane)
         tagged = shared.tag is not None or proposal.tags
         changes, moved = [], None
         for key, after in values.items():
-            before = live.get(key)
-            was = stamps.get(key)
-            stamp = shared
-            if before == after or tagged or (was and (was.tag or was.retags)):
-                stamp = restamp(shared, was, proposal.tags.get(key, shared.tag), before == after)
+            cell = cells.get(key)
+            before, was = (None, None) if cell is None else unpack(cell)
+            stamp, equal = shared, before == after
+            if equal or tagged or (was and (was.tag or was.retags)):
+                stamp = restamp(shared, was, proposal.tags.get(key, shared.tag), equal)
             change = Change(key, before, after, was, stamp)
             changes.append(change)
-            if before != after:
+            if not equal:
                 moved = change
             if after is None:
                 self._delete(key, stamp)
             else:
                 if before is None:
-                    self.table.toggled[key] = True
-                live[key], stamps[key] = after, stamp
+                    self.state.toggled[key] = True
+                cells[key] = pack((after, stamp))
         if proposal.operations:
             for change in changes:
                 kinds = {kind for kind, _ in proposal.operations.get(change.key, ())}
@@ -146,26 +151,31 @@ class Ledger:
                 "revision", moved.key, moved.before, moved.after, revision, task.id, span
             )
         self.unfed.update(values)
-        if self._recent and self._recent[0][1] == values.keys():
-            self._recent.popleft()
-        self._recent.appendleft((revision, values.keys()))
+        recent, keys = self._recent, values.keys()
+        if recent and recent[0][1] == keys:
+            recent[0] = revision, keys
+        else:
+            recent.appendleft((revision, keys))
         return changes
 
-    def phantoms(self, task: Task, proposal: Proposal) -> int:
-        """What has moved since the snapshot of a proposal that still applies."""
-        flags = proposal.phantoms
-        base = proposal.base
-        if proposal.epoch != self.head.epoch:
+    def phantoms(self, proposal: Proposal, changes: list[Change]) -> int:
+        """What had moved since the snapshot of a proposal that has just made these changes."""
+        flags, base, head = proposal.phantoms, proposal.base, self.head
+        if proposal.epoch != head.epoch:
             flags |= _EPOCH
-        if base == self.head.revision:
+        if base == (head.revision - 1 if changes else head.revision):
             return flags
+        for change in changes:
+            if change.was is not None and change.was.revision > base:
+                flags |= self._phantom_on(change.key, change.before, change.was, proposal)
         own: Collection[str] = proposal.reads
         if proposal.bases or proposal.operations or proposal.checks:
             own = {*proposal.observed(), *proposal.written()}
         for key in own:
-            stamp = self.stamps.get(key)
-            if stamp is not None and stamp.revision > base:
-                flags |= self._phantom_on(key, stamp, proposal)
+            if key not in proposal.writes and key not in proposal.operations:
+                live, stamp = self.state.read(key)
+                if stamp is not None and stamp.revision > base:
+                    flags |= self._phantom_on(key, live, stamp, proposal)
         for revision, keys in self._recent:
             if revision <= base:
                 break
@@ -174,9 +184,8 @@ class Ledger:
                     return flags | _OTHER_KEYS
         return flags if flags or proposal.guessed else _OTHER_KEYS
 
-    def _phantom_on(self, key: str, stamp: Stamp, proposal: Proposal) -> int:
+    def _phantom_on(self, key: str, live: Stored, stamp: Stamp, proposal: Proposal) -> int:
         flags = _PROVENANCE if tag_at(stamp, proposal.base) != stamp.tag else 0
-        live = self.table.get(key)
         if changer(stamp).revision <= proposal.base:
             return flags | _SAME_VALUE
         if key in proposal.reads:
@@ -198,7 +207,7 @@ class Ledger:
             stamp = self._stamp(cause.key)
             if stamp is None:
                 continue
-            live = self.table.get(cause.key)
+            live = self.state.get(cause.key)
             if cause.kind == "value" and live != cause.seen:
                 cause.now = live  # A worker may have seen an earlier rival than the one named.
             rival = stamp if cause.kind == "provenance" else changer(stamp)
@@ -238,12 +247,11 @@ class Ledger:
         return changed_by_predecessor
 
     def _stamp(self, key: str) -> Stamp | None:
-        return self.stamps.get(key) or self._deletions.get(key)
+        return self.state.read(key)[1] or self._deletions.get(key)
 
     def _delete(self, key: str, stamp: Stamp) -> None:
-        if self.table.values.pop(key, None) is not None:
-            self.table.toggled[key] = False
-            self.stamps.pop(key, None)
+        if self.state.cells.pop(key, None) is not None:
+            self.state.toggled[key] = False
             if len(self._deletions) >= 2 * _DELETIONS_KEPT:
                 self._deletions = dict(list(self._deletions.items())[_DELETIONS_KEPT:])
             self._deletions[key] = stamp

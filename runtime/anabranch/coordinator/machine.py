@@ -18,6 +18,7 @@ from anabranch.coordinator.ledger import Archive, Ledger
 from anabranch.coordinator.outbox import Outbox
 from anabranch.coordinator.roster import Job, Peer, Task, Worker
 from anabranch.coordinator.slots import share_slots
+from anabranch.coordinator.state import encoded_dict
 from anabranch.model import messages as m
 from anabranch.model.errors import UsageError
 from anabranch.model.failure import capture
@@ -25,6 +26,8 @@ from anabranch.model.records import Batch, Failure, JobRecord, Stored
 
 # An idle worker is fed when it next gets work, or when this many keys have changed.
 _UNFED_MAX, _BATCH_WEIGHT = 50_000, 4
+# Workers tend to start together, so the whole state stays encoded this long for the next.
+_ENCODED_SECONDS = 2.0
 _CANCELLED = Failure("CancelledError", "its caller cancelled it.")
 
 
@@ -40,6 +43,8 @@ class Machine:
         )
         self.peers = self.attendance.peers
         self.jobs = self.attendance.jobs
+        self._encoded: tuple[int, dict[str, Stored]] | None = None  # A revision, and its state.
+        self._encoded_until = now
 
     def receive(self, name: str, heard: int, messages: list[m.Upward], now: float) -> None:
         """Take one frame. Commit first if it is a driver's, since that may read the log."""
@@ -156,6 +161,8 @@ class Machine:
         self.branches.tick()
         self.outbox.tick(now)
         self.attendance.tick(now)
+        if now > self._encoded_until:
+            self._encoded = None
         for job in self.jobs.values():
             for worker in job.workers:
                 worker.must_hear |= bool(worker.ended)
@@ -193,9 +200,20 @@ class Machine:
         news = worker.unfed or worker.ended
         cares = worker.tasks or worker.must_hear or worker.unfed_keys > _UNFED_MAX
         if worker.outbox or (news and cares):
-            head, changes = self.ledger.head, _joined(worker.unfed)
+            is_new = worker.outbox and type(worker.outbox[0]) is m.Welcome
+            head, changes = (
+                self.ledger.head,
+                self._whole_state() if is_new else _joined(worker.unfed),
+            )
             worker.outbox.insert(0, m.Feed(head.revision, head.epoch, changes, worker.ended))
             worker.unfed, worker.unfed_keys, worker.ended, worker.must_hear = [], 0, [], False
+
+    def _whole_state(self) -> dict[str, Stored]:
+        state, revision = self.ledger.state, self.ledger.head.revision
+        if self._encoded is None or self._encoded[0] != revision:
+            self._encoded = revision, encoded_dict(state.cells, state.get)
+        self._encoded_until = self.branches.now + _ENCODED_SECONDS
+        return self._encoded[1]
 
     def oldest(self, job: Job) -> int:
         """The oldest revision that the job may still read."""

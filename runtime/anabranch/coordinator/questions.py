@@ -5,13 +5,14 @@ from __future__ import annotations
 from itertools import islice
 
 from anabranch.coordinator.machine import Machine
+from anabranch.coordinator.state import encoded_dict
 from anabranch.log import Log
 from anabranch.model import requests
 from anabranch.model.errors import UsageError
 from anabranch.model.history import check_kept
 from anabranch.model.records import Record, RuleBook, Stamp, Stored
 from anabranch.model.values import large
-from anabranch.state.views import overlaid_keys
+from anabranch.state.views import Overlay
 
 _PAGE_REVISIONS = 1000
 
@@ -22,20 +23,19 @@ class Questions:
         self._ledger, self._head = machine.ledger, machine.ledger.head
 
     def answer(self, question: requests.Question) -> object:
-        head, table = self._head, self._ledger.table
+        head, state = self._head, self._ledger.state
         match question:
             case requests.Now():
                 return head.revision, head.epoch
             case requests.Read(revision, key):
                 return self._read(revision, key)
             case requests.Scan(revision, prefix):
-                then = self._rewind(revision, prefix)
-                keys = overlaid_keys(table.keys(prefix), then, prefix)
-                return {key: then.get(key) or table.values[key] for key in keys}
+                view = Overlay(state, self._rewind(revision, prefix))
+                return encoded_dict(view.keys(prefix), view.get)
             case requests.Count(revision):
                 then = self._rewind(revision, "")
-                gone = sum(bool(value) - (key in table.values) for key, value in then.items())
-                return len(table.values) + gone
+                gone = sum(bool(value) - (key in state.cells) for key, value in then.items())
+                return len(state.cells) + gone
             case requests.Pin(job, token, revision):
                 revision = head.revision if revision is None else check_kept(self._head, revision)
                 if job in self._machine.jobs:
@@ -64,7 +64,7 @@ class Questions:
         return None
 
     def _read(self, revision: int, key: str) -> tuple[Stored, Stamp | None]:
-        value, stamp = self._ledger.table.get(key), self._ledger.stamps.get(key)
+        value, stamp = self._ledger.state.read(key)
         unchanged = value is not None and (stamp is None or stamp.revision <= revision)
         if not unchanged and revision < self._head.revision:
             change = self._log.rewind(revision, key=key).get(key)

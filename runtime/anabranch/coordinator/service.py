@@ -152,8 +152,7 @@ class CoordinatorService:
     def _checkpoint(self) -> None:
         assert self._log is not None and self._board is not None
         if self._log.wants_checkpoint:
-            ledger = self._board.machine.ledger
-            self._log.checkpoint(ledger.table.values, ledger.stamps)
+            self._log.checkpoint(self._board.machine.ledger.state.cells_from)
 
     def _answer(self, question: requests.Question) -> object:
         if isinstance(question, requests.IsUnused):
@@ -183,6 +182,7 @@ class CoordinatorService:
         if isinstance(question, requests.Create):
             if machine is None:
                 log.create(question.values, question.blobs, question.rules)
+                question.values.clear()  # Or the state would be in memory twice.
                 self._start(log, resumed=False)
             return machine is None
         if machine is None:
@@ -197,7 +197,7 @@ class CoordinatorService:
         if machine.ledger.dirty and self._board is not None:
             self._board.flush(time.time())
         if head.dropped != dropped:
-            log.sweep(machine.ledger.table.values, machine.ledger.stamps)
+            log.sweep(machine.ledger.state.cells_from)
         return result
 
     def _open(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Self
 
 from anabranch.log import batches, checkpoints, errors
+from anabranch.log.cells import Cell
 from anabranch.log.connecting import connect
 from anabranch.log.database import Database, Row
 from anabranch.log.tables import (
@@ -13,10 +14,12 @@ from anabranch.log.tables import (
     CLAIMS,
     EFFECTS,
     STEPS,
+    USED_STEPS,
     holds_log,
     indexed,
     read_head,
     read_rules,
+    step_id,
 )
 from anabranch.log.verifying import find_problems
 from anabranch.model.records import (
@@ -26,7 +29,6 @@ from anabranch.model.records import (
     Head,
     Record,
     RuleBook,
-    Stamp,
     StoredStep,
 )
 
@@ -67,10 +69,10 @@ class LogReader:
     def rules(self) -> RuleBook:
         return RuleBook() if self.head() is None else read_rules(self._database)
 
-    def load(self) -> tuple[dict[str, bytes], dict[str, Stamp]]:
-        """The newest values, and the stamps of those that a merge wrote."""
+    def load(self) -> dict[str, Cell]:
+        """The newest state."""
         if (recent := self._since_checkpoint()) is None:
-            return {}, {}
+            return {}
         return checkpoints.load(self._database, batches.read(self._database, recent))
 
     def value(self, key: str, at: int | None = None) -> bytes | None:
@@ -150,6 +152,10 @@ class LogReader:
     def orphans(self) -> dict[str, list[StoredStep]]:
         """The steps that belong to a job, and not to a given id."""
         return _by_branch(STEPS.scan(self._database, "has_job = 1"))
+
+    def was_used(self, branch: str, key: bytes) -> bool:
+        """Whether the branch merged on this step, which has an undo. Compaction keeps that."""
+        return USED_STEPS.get(self._database, step_id(branch, key)) is not None
 
     def effects(self) -> list[EffectRecord]:
         effects = (effect for _, effect in EFFECTS.scan(self._database))

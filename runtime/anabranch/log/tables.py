@@ -10,9 +10,10 @@ from zlib import crc32
 from msgspec import DecodeError, msgpack
 
 from anabranch.log import errors
+from anabranch.log.cells import Cell
 from anabranch.log.database import Database, Row
 from anabranch.model.errors import LogError
-from anabranch.model.records import Claim, EffectRecord, Head, Record, RuleBook, Stamp, StoredStep
+from anabranch.model.records import Claim, EffectRecord, Head, Record, RuleBook, StoredStep
 
 FORMAT: Final = 1
 
@@ -21,7 +22,7 @@ _PAGE_BYTES: Final = 2**20
 _INDEXED_BYTES_MAX: Final = 64
 
 T = TypeVar("T")
-Chunk: TypeAlias = tuple[list[str], list[bytes], list[Stamp | None]]
+Chunk: TypeAlias = tuple[list[str], list[Cell]]
 
 encode: Final = msgpack.Encoder().encode
 
@@ -30,6 +31,10 @@ def indexed(name: str) -> bytes:
     """A name as an index holds it. PostgreSQL takes neither NUL in text nor a long entry."""
     raw = name.encode()
     return raw if len(raw) < _INDEXED_BYTES_MAX else raw[:32] + sha256(raw).digest()
+
+
+def step_id(branch: str, key: bytes) -> bytes:
+    return encode((indexed(branch), key))
 
 
 def _checksum(columns: Row, body: bytes) -> int:
@@ -156,13 +161,14 @@ BATCHES: Final[Table[list[Record]]] = Table(
 )
 DIRECTORY: Final[Table[bytes]] = Table("directory", bytes, batch=int)
 CHECKPOINT: Final[Table[Chunk]] = Table(
-    "checkpoint", _decoder(Chunk), chunk=int, chunks=int, batch=int, first_key=bytes
+    "checkpoint", _decoder(Chunk), chunk=int, batch=int, first_key=bytes, next_key=bytes
 )
 BLOBS: Final[Table[bytes]] = Table("blobs", bytes, digest=bytes, previous=bytes)
 CLAIMS: Final[Table[tuple[str, Claim]]] = Table("claims", _decoder(tuple[str, Claim]), id=bytes)
 STEPS: Final[Table[tuple[str, StoredStep]]] = Table(
     "steps", _decoder(tuple[str, StoredStep]), id=bytes, branch=bytes, has_job=int
 )
+USED_STEPS: Final[Table[bytes]] = Table("used_steps", bytes, id=bytes)
 EFFECTS: Final[Table[EffectRecord]] = Table("effects", _decoder(EffectRecord), id=bytes)
 RULES: Final[Table[RuleBook]] = Table("rules", _decoder(RuleBook), id=int)
 TABLES: Final[tuple[Table[Any], ...]] = (
@@ -173,6 +179,7 @@ TABLES: Final[tuple[Table[Any], ...]] = (
     BLOBS,
     CLAIMS,
     STEPS,
+    USED_STEPS,
     EFFECTS,
     RULES,
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from anabranch.log import blobs, checkpoints
+from anabranch.log.cells import peek
 from anabranch.log.database import Database
 from anabranch.log.directory import GROUP_BATCHES
 from anabranch.log.tables import BATCHES, DIRECTORY, TABLES, read_head, read_rules
@@ -25,14 +26,16 @@ def find_problems(database: Database) -> Iterator[str]:
 
 
 class _Replay:
-    """Walks history, holding each key's last value, and meets the checkpoint on the way."""
+    """Walks history, holding each key's last value, and meets its checkpoint on the way."""
 
     def __init__(self, database: Database, head: Head) -> None:
         self._database, self._head = database, head
-        self._values: dict[str, Stored] = {}
-        self._complete = False  # From the checkpoint on, a key that we do not hold is absent.
+        self._checkpoint = checkpoints.load(database, ())
+        self._checkpoint_batch = checkpoints.batch_by_key(database)
+        self._before_checkpoint: dict[str, Stored] = {}
+        self._since_checkpoint: dict[str, Stored] = {}
         self._revision: int | None = None if head.dropped else 0
-        self._digests: set[bytes] = set()
+        self._digests = blobs.digests(peek(cell).value for cell in self._checkpoint.values())
 
     def problems(self) -> Iterator[str]:
         head, checkpoint = self._head, checkpoints.position(self._database)
@@ -42,11 +45,9 @@ class _Replay:
             yield from _gap(expected, batch)
             if batch % GROUP_BATCHES == 0 and DIRECTORY.get(self._database, batch) is None:
                 yield f"the directory's row for batch {batch} is missing"
-            if batch > checkpoint and not self._complete:
-                yield from self._meet_checkpoint()
             for record in records:
                 if record.changes:
-                    yield from self._apply(record)
+                    yield from self._apply(record, batch)
             if self._revision not in (None, revision):
                 yield f"batch {batch} should end at revision {revision}, not {self._revision}"
             last, self._revision = batch, revision
@@ -57,31 +58,33 @@ class _Replay:
             yield f"the head is at batch {head.batch}, behind batch {max(last, checkpoint)}"
         if self._revision not in (None, head.revision):
             yield f"history ends at revision {self._revision}, and the head at {head.revision}"
-        if not self._complete:
-            yield from self._meet_checkpoint()
+        for key in list(self._before_checkpoint):
+            yield from self._meet_checkpoint(key)
         links = blobs.links(self._database)
         for digest in sorted(blobs.needed(self._digests, links) - links.keys()):
             yield f"blob {digest.hex()} is missing"
 
-    def _apply(self, record: Record) -> Iterator[str]:
+    def _apply(self, record: Record, batch: int) -> Iterator[str]:
         revision = record.verdict.revision
         if self._revision is not None and revision != self._revision + 1:
             yield f"revision {revision} follows revision {self._revision}"
         self._revision = revision
         for change in record.changes:
-            known = self._complete or change.key in self._values
-            if known and change.before != self._values.get(change.key):
-                yield f"revision {revision} changes {change.key!r} from a value it never had"
-            self._values[change.key] = change.after
+            key, values = change.key, self._before_checkpoint
+            if batch > self._checkpoint_batch(key):
+                values = self._since_checkpoint
+                if key not in values:
+                    yield from self._meet_checkpoint(key)
+            if change.before != values.get(key, change.before):
+                yield f"revision {revision} changes {key!r} from a value it never had"
+            values[key] = change.after
         self._digests |= blobs.digests(blobs.in_changes(record))
 
-    def _meet_checkpoint(self) -> Iterator[str]:
-        values, _ = checkpoints.load(self._database, ())
-        for key, stored in self._values.items():
-            if values.get(key) != stored:
-                yield f"the checkpoint disagrees with history about {key!r}"
-        self._digests |= blobs.digests(values.values())
-        self._values, self._complete = dict(values), True
+    def _meet_checkpoint(self, key: str) -> Iterator[str]:
+        cell = self._checkpoint.pop(key, None)
+        stored = self._since_checkpoint[key] = cell and peek(cell).value
+        if self._before_checkpoint.pop(key, stored) != stored:
+            yield f"the checkpoint disagrees with history about {key!r}"
 
 
 def _gap(expected: int, found: int) -> Iterator[str]:

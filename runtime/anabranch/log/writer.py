@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from math import inf
 from typing import Any, Final
 
 from anabranch.log import batches, blobs, checkpoints, directory
+from anabranch.log.cells import peek
+from anabranch.log.checkpoints import CellsFrom
 from anabranch.log.connecting import connect
 from anabranch.log.database import Row
 from anabranch.log.errors import LogUnreachable
@@ -21,18 +24,24 @@ from anabranch.log.tables import (
     EFFECTS,
     RULES,
     STEPS,
+    USED_STEPS,
     Table,
     encode,
     indexed,
+    step_id,
 )
 from anabranch.model.errors import LogError
-from anabranch.model.records import Batch, Head, RuleBook, Stamp, Stored
+from anabranch.model.records import Batch, Head, RuleBook, Stored
 
 # A checkpoint is due once the batches after it weigh this many times as much. Its cost for each
 # merge is then constant, and so is the time to open for each key.
 _CHECKPOINT_RATIO: Final = 2
 # A small state is not worth rewriting for less than this.
 CHECKPOINT_BYTES_MIN = 16 * 2**20
+# Each part of a checkpoint weighs this many times as much as the batches since the part before, so
+# it outruns any stream of merges, and holds them up no longer than they took.
+_PART_RATIO: Final = 2
+PART_BYTES_MIN = 2**16
 
 
 def open_log(target: str, owner: str, *, durable: bool = True) -> Log:
@@ -55,6 +64,7 @@ class Log(LogReader):
         # A closure keeps the password from anything that prints attributes.
         self._target: Callable[[], str] = lambda: target
         self._holder, self._durable = holder, durable
+        self._weight_since_part = 0
         with database.closed_on_error():
             database.prepare(durable=durable)
             head, self.resumed = holder.take(database, again=again)
@@ -77,7 +87,7 @@ class Log(LogReader):
         if self._batch is not None:
             raise LogError(f"the log {self.location} has been created already.")
         with self._writing(Head()):
-            checkpoints.write(self._database, 0, values, {})
+            checkpoints.create(self._database, values)
             self._put_blobs(blobs)
             self._put_rules(rules)
         self._batch = 0
@@ -101,23 +111,32 @@ class Log(LogReader):
                 self._put(CLAIMS, ((indexed(id), (), (id, c)) for id, c in batch.claims.items()))
             if batch.steps:
                 self._put(STEPS, _step_entries(batch))
+            if used := [step_id(it.verdict.id, key) for it in batch.records for key in it.kept]:
+                rows = [USED_STEPS.row(id, body=b"") for id in used]
+                self._database.execute_many(USED_STEPS.upsert, rows)
             if batch.effects:
                 self._put(EFFECTS, ((indexed(id), (), e) for id, e in batch.effects.items()))
             if batch.rules is not None:
                 self._put_rules(batch.rules)
         self.epoch, self._batch = head.epoch, head.batch
         self._allowance -= batches.weight(row)
+        if self.wants_checkpoint:
+            self._weight_since_part += batches.weight(row)
 
     @property
     def wants_checkpoint(self) -> bool:
+        """True from when a checkpoint is due until its last part has been written."""
         return self._allowance < 0
 
-    def checkpoint(self, values: Mapping[str, bytes], stamps: Mapping[str, Stamp]) -> None:
-        """Stores the state as of the last commit, so that opening starts from there."""
+    def checkpoint(self, cells_from: CellsFrom) -> None:
+        """Stores the next part of the state, which must be as of the last commit."""
         head = self._created_head()
+        budget = max(_PART_RATIO * self._weight_since_part, PART_BYTES_MIN)
         with self._writing(head):
-            checkpoints.write(self._database, head.batch, values, stamps)
-        self._weigh(head.batch)
+            is_last = checkpoints.renew(self._database, head.batch, cells_from, budget)
+        self._weight_since_part = 0
+        if is_last:
+            self._weigh(checkpoints.position(self._database))
 
     def droppable(self, revision: int, batch: int) -> int:
         """The last batch, at most `batch`, up to which no revision is after `revision`."""
@@ -126,18 +145,20 @@ class Log(LogReader):
             return min(batch, self._batch or 0)
         return min(batch, kept.start - 1 + batches.count_until(self._database, kept, revision))
 
-    def sweep(self, values: Mapping[str, bytes], stamps: Mapping[str, Stamp]) -> None:
-        """Checkpoints, and deletes the batches up to `head.dropped` and the blobs left unused."""
+    def sweep(self, cells_from: CellsFrom) -> None:
+        """Deletes the batches up to `head.dropped`, and the blobs left unused."""
         database, head = self._database, self._created_head()
         with self._writing(head):
             for table in (BATCHES, DIRECTORY):
                 database.execute(f"DELETE FROM {table.name} WHERE batch <= ?", (head.dropped,))
-            checkpoints.write(database, head.batch, values, stamps)
+            while checkpoints.position(database) < head.dropped:
+                checkpoints.renew(database, head.batch, cells_from, inf)
             if links := blobs.links(database):
-                roots = blobs.digests(values.values()) | blobs.digests(self._remembered(head))
+                values = (peek(cell).value for _, cell in cells_from(""))
+                roots = blobs.digests(values) | blobs.digests(self._remembered(head))
                 unused = links.keys() - blobs.needed(roots, links)
                 database.execute_many(BLOBS.delete, [(digest,) for digest in unused])
-        self._weigh(head.batch)
+        self._weigh(checkpoints.position(database))
         database.reclaim()
 
     def _remembered(self, head: Head) -> Iterator[Stored]:
@@ -203,6 +224,5 @@ class Log(LogReader):
 
 def _step_entries(batch: Batch) -> Iterator[tuple[bytes, Row, object]]:
     for (branch, key), stored in batch.steps.items():
-        name = indexed(branch)
         has_job = stored is not None and stored.job is not None
-        yield encode((name, key)), (name, int(has_job)), stored and (branch, stored)
+        yield step_id(branch, key), (indexed(branch), int(has_job)), stored and (branch, stored)
