@@ -6,6 +6,7 @@ import time
 import pytest
 
 import anabranch as ab
+from anabranch.coordinator.gates import DRAFTS_AHEAD_MAX
 from tests.support import increment, put
 
 
@@ -98,3 +99,23 @@ def test_threads_may_share_a_branch():
 
     with ab.open(address="inline") as rt:
         assert rt.run(work) == (1200, 1201)
+
+
+def test_a_long_chain_runs_only_so_far_ahead_of_its_merges(rt, signals):
+    def link(b):
+        signals.note("drafted")
+        return increment(b, "n")
+
+    def verify(b, value):
+        signals.pause("verifying")
+        return True
+
+    handles = [rt.submit(ab.task(link).options(verify=verify))]
+    for _ in range(3 * DRAFTS_AHEAD_MAX):
+        handles.append(rt.submit(ab.task(link).options(after=handles[-1])))
+    signals.wait("drafted", 1 + DRAFTS_AHEAD_MAX)
+    for n in range(20):  # Each round trip would have let another link start.
+        rt.run(put, "other", n)
+    assert signals.count("drafted") == 1 + DRAFTS_AHEAD_MAX
+    signals.resume("verifying")
+    assert [handle.result() for handle in handles] == list(range(1, len(handles) + 1))

@@ -163,11 +163,16 @@ def test_one_mail_after_two_stale_attempts_and_none_without_a_merge(open_runtime
 def test_a_slow_reader_does_not_starve(open_runtime, signals, write):
     def slow(b):
         b["copy"] = b["hot"]
+        signals.pause("read")
         seen = signals.count("submitted")
         signals.wait("submitted", seen + 10)
 
     with open_runtime(initial={"hot": 0}) as rt:
-        reader, writers = rt.submit(slow), []
+        reader = rt.submit(slow)
+        signals.reached("read")
+        writers = [rt.submit(write, "hot")]
+        writers[0].result()
+        signals.resume("read")
         while not reader.done():
             writers.append(rt.submit(write, "hot"))
             signals.note("submitted")

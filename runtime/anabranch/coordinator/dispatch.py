@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Iterator
 
 from anabranch.coordinator.roster import Job, Task, Worker
 from anabranch.coordinator.slots import general_workers
@@ -138,10 +139,16 @@ def child_steps(child: Task) -> list[StepRecord]:
 
 def inherited(task: Task) -> Guess:
     """The unmerged writes of a branch's predecessors."""
-    guess, before = Guess({}), task.follows
-    while before is not None:
+    guess = Guess({})
+    for before in reversed([*predecessors(task)]):
         if before.draft is not None:
-            guess.values = before.draft.values | guess.values
+            guess.values |= before.draft.values
             guess.blobs |= before.draft.blobs
-        before = before.follows
     return guess
+
+
+def predecessors(task: Task) -> Iterator[Task]:
+    """Those that must end before it may merge, nearest first."""
+    while task.follows is not None:
+        task = task.follows
+        yield task

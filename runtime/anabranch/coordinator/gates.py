@@ -1,8 +1,14 @@
 """Merge gates: `after`, and the order of an ordered map. A gate is open when `follows` is None."""
 
-from anabranch.coordinator.dispatch import enqueue, inherited
+from itertools import islice
+
+from anabranch.coordinator.dispatch import enqueue, inherited, predecessors
 from anabranch.coordinator.roster import Job, Task
 from anabranch.model.messages import Guess, Opened, Redrafted
+
+# A branch is sent all the drafts before it, so a chain that ran ahead for ever would be quadratic.
+# The next link waits for its predecessor to merge.
+DRAFTS_AHEAD_MAX = 128
 
 
 def join_lane(task: Task, lane: str) -> None:
@@ -34,7 +40,7 @@ def give_up_place(job: Job, id: str) -> None:
 
 def follow(task: Task, before: Task) -> None:
     task.ancestry = before.id, before.ancestry
-    task.awaits_draft = before.draft is None
+    task.awaits_draft = not _lets_followers_start(before)
     link(before, task)
 
 
@@ -42,9 +48,15 @@ def drafted(task: Task, guess: Guess) -> None:
     task.draft = guess
     for follower in task.followers:
         if follower.awaits_draft:
-            _release(follower)
+            if _lets_followers_start(task):
+                _release(follower)
         elif follower.worker is not None and follower.ancestry:
             follower.worker.outbox.append(Redrafted(follower.ticket, inherited(follower)))
+
+
+def _lets_followers_start(task: Task) -> bool:
+    too_far = islice(predecessors(task), DRAFTS_AHEAD_MAX - 1, None)
+    return task.draft is not None and next(too_far, None) is None
 
 
 def leave(task: Task, merged: bool) -> list[Task]:

@@ -224,8 +224,7 @@ class Pool:
 
     def _take(self, me: int, now: float) -> Run:
         run = self.ready.popleft()
-        run.holds_slot = True
-        self.running += 1
+        self.seize(run)
         self._last_taker, self._last_taken_at = me, now
         self._last_was_quick = run.habit.pace is Pace.QUICK
         if not self._seeking:
