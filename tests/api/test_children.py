@@ -173,19 +173,31 @@ def test_a_nested_group_that_restarts_hides_no_conflict(within, signals):
     assert within(parent) == ("conflict", "the parent's")
 
 
-def test_a_nested_race_passes_over_a_racer_that_its_parent_made_stale(within, signals):
-    def first(b):
-        b["first"] = b.get("k")
-        signals.pause("first")
-
+@pytest.mark.parametrize(
+    ("use", "on_stale", "status"),
+    [
+        (lambda b: put(b, "copy", b.get("k")), "report", "rejected"),
+        (lambda b: put(b, "copy", b.get("k")), "replay", "merged"),
+        (lambda b: put(b, "k", 2), "replay", "rejected"),
+    ],
+)
+def test_a_nested_racer_wins_only_if_it_can_merge_into_the_parent(
+    within, signals, use, on_stale, status
+):
     def parent(b):
-        handle = b.race([first], on_stale="report")
-        signals.reached("first")
+        handle = b.race([lambda c: (use(c), signals.pause("racing"))], on_stale=on_stale)
+        signals.reached("racing")
         b["k"] = 1
-        signals.resume("first")
-        return handle.outcome().status
+        signals.resume("racing")
+        return "merged" if handle.outcome().merged else handle.outcome().status, b.get("copy")
 
-    assert within(parent) == "rejected"
+    assert within(parent) == (status, 1 if status == "merged" else None)
+
+
+def test_a_member_s_causes_blame_no_stranger(rt):
+    rt.run(put, "k", 0)
+    outcome = rt.gather([ab.task(put, "k", 1), ab.task(read).options(on_stale="report")]).outcome()
+    assert [(it.seen, it.now, it.branch) for it in outcome.causes] == [(0, 1, outcome.id)]
 
 
 @pytest.mark.parametrize("limit", [{"on_stale": "report"}, {"max_attempts": 1}])
@@ -293,6 +305,7 @@ def test_each_member_keeps_to_its_own_options(rt, signals):
         (lambda b: put(b, "j", 1), lambda b: put(b, "k", 2), {"other_keys"}),
         (lambda b: b.add("k", 1), lambda b: put(b, "k", 2), {"commuted"}),
         (lambda b: put(b, "k", 2), lambda b: b.update(k=2, j=1), {"same_value", "other_keys"}),
+        (lambda b: put(b, "j", b.get("old")), lambda b: put(b, "old", 0), {"same_value"}),
         (lambda b: put(b, "j", 1), len, set()),
     ],
 )
@@ -303,4 +316,13 @@ def test_a_child_s_phantoms_say_what_moved_in_its_parent(rt, use, change, phanto
         change(b)
         return child.outcome().phantoms
 
+    rt.run(put, "old", 0)
     assert rt.run(parent) == phantoms
+
+
+def test_children_s_writes_count_towards_their_parent_s_limit(monkeypatch):
+    monkeypatch.setattr("anabranch.branch.draft.PROPOSAL_BYTES_MAX", 2**20)
+    with ab.open(address="inline") as rt:
+        with pytest.raises(ab.LimitError, match="several branches"):
+            rt.gather([ab.task(put, key, key * 400_000) for key in "abc"]).result()
+        assert rt.gather([ab.task(put, key, key * 400_000) for key in "ab"]).outcome().merged

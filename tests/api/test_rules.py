@@ -125,6 +125,29 @@ def test_a_later_member_does_not_hide_a_breach(rt, signals):
     assert handle.outcome().status == "rejected"
 
 
+def test_a_child_s_rules_are_rechecked_without_a_replay(rt):
+    def use(b):
+        b.add("even/child", 2)
+        b["seat/child"] = 0
+
+    with rt.branch() as b:
+        b.submit(use).result()
+        b["unruled"] = 1
+        rt.run(lambda rival: (rival.add("even/child", 2), put(rival, "seat/rival", 0)))
+    assert rt.snapshot()["even/child"] == 4
+
+
+def test_a_parent_s_later_write_does_not_hide_a_child_s_breach(open_runtime):
+    with open_runtime(initial={"capacity": 3}, rules=RULES) as rt:
+        parents = rt.branch(), rt.branch()
+        for b in parents:
+            b.submit(lambda child: child.add("seat/child", 2)).result()
+        parents[0].add("seat/child", -2)
+        parents[1]["capacity"] = 9
+        rt.run(put, "seat/rival", 2)
+        assert [b.merge().status for b in parents] == ["stale", "stale"]
+
+
 def test_on_conflict(rt):
     branches = [rt.branch() for _ in range(4)]
     for n, b in enumerate(branches):

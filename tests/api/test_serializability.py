@@ -73,7 +73,9 @@ def interpret(b, program, signals):
                     outcome = b.submit(interpret, member, signals).outcome()
                     seen += outcome.value if outcome.merged else 100
             case "gather" | "best_of":
-                outcome = start(b, kind, key, signals).outcome()
+                early = start(b, kind, key, signals) if isinstance(b, ab.Branch) else None
+                b.append("list", seen)  # The group must end as if it had started after this.
+                outcome = (early or start(b, kind, key, signals)).outcome()
                 seen += total(outcome.value) if outcome.merged else 100
     return seen
 

@@ -8,11 +8,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
 
 from anabranch.branch.draft import Draft, OnDemand
+from anabranch.branch.proviso import Proviso
 from anabranch.branch.scope import Scope
 from anabranch.model.errors import UsageError
 from anabranch.model.messages import Guess
 from anabranch.model.proposal import Bound, Effect, Ending, Exists, Guards, Keys, Proposal
-from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Mismatch, StepUse
+from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Mismatch, Phantom, StepUse
 from anabranch.model.task import NO_OPTIONS
 from anabranch.model.values import large, operations
 from anabranch.state.views import Overlay, View, is_unmerged
@@ -102,6 +103,8 @@ class Attempt(Draft):
         self.signal(at_once=False)
         raise Interrupt
 
+    # Taking in a child.
+
     def observe(self, child: Proposal, *, exactly: bool = False) -> None:
         """Depend on what a child observed, which must hold in this attempt's view."""
         parts = (child, child.guards) if child.guards and child.ending else (child,)
@@ -124,13 +127,18 @@ class Attempt(Draft):
 
     def observe_loosely(self, child: Proposal) -> None:
         """Depend on all that a child may have seen, if this attempt has written since it forked."""
-        for key in (*child.observed(), *child.bases):
+        self._observe_view((*child.observed(), *child.bases), child.scanned())
+
+    def _observe_view(self, keys: Iterable[str], prefixes: Iterable[str]) -> None:
+        for key in keys:
             self.reads[key] = self.view.get(key)
-        for prefix in child.scanned():
+        for prefix in prefixes:
             self.observe_keys(prefix, frozenset())
 
     def absorb(self, child: Proposal, tag: str | None, *, exactly: bool = False) -> None:
         """Merge a child's proposal, which must apply to this attempt's view."""
+        parts = (*child.writes, *child.writes.values(), *child.blobs.values())
+        self.grow(sum(map(len, filter(None, parts))) + sum(len(it.call) for it in child.effects))
         self.observe(child, exactly=exactly)
         self.staged.update(child.blobs)
         for key, stored in child.writes.items():
@@ -147,14 +155,23 @@ class Attempt(Draft):
 
     def absorb_lawfully(self, child: Proposal, tag: str | None, *, exactly: bool) -> None:
         """Also depend on the child's keeping the rules, since later writes may hide a breach."""
-        if (guards := child.guards) is not None:
+        rules, guards = self.scope.site.rules, child.guards
+        # A recheck is no help if a resolved conflict rests on the guards, and a nested parent
+        # may never get one, since it may lose in a group.
+        may_recheck = not (child.phantoms & Phantom.RESOLVED.value or self.scope.depth)
+        if guards is not None and not may_recheck:
             self.observe(Proposal(0, 0, guards.reads, checks=guards.checks), exactly=True)
         self.absorb(child, tag, exactly=exactly)
+        if guards is not None and may_recheck:
+            assert self.family is not None
+            self.family.provisos.append(Proviso(self, child, rules.invariants_on(child.written())))
         for key in child.operations:
-            for rule in self.scope.site.rules.terms:
+            for rule in rules.terms:
                 for limit, at_least in (rule.at_least, True), (rule.at_most, False):
                     if limit is not None and key.startswith(rule.prefix):
                         self.bound(key, limit, at_least)
+
+    # Its own output.
 
     def as_guess(self) -> Guess:
         """Its writes, for successors to start on."""
@@ -197,6 +214,10 @@ class Attempt(Draft):
         return proposal
 
     def _add_the_rest(self, proposal: Proposal) -> None:
+        for proviso in self.family.provisos if self.family else ():
+            if proposal.ending is not None or not proviso.is_rechecked():
+                self._observe_view(proviso.read, proviso.scanned)
+                self.exact += proviso.read
         proposal.checks = list(self.checks.values()) or NO_ITEMS
         if proposal.ending is not None:
             return

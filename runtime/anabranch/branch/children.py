@@ -137,7 +137,7 @@ class Child(Handle[T_co]):
         if self.parent.signalled or not self.ended:
             self.parent.guard()
         with self.parent.lock:
-            for child in reversed(self.unended_chain()):
+            for child in self.unended_chain()[::-1]:
                 child._fall_with_predecessor()
                 while not child.ended:
                     if not child.launcher.finished.is_set:
@@ -182,6 +182,8 @@ class Child(Handle[T_co]):
         else:
             parent.sync_keys(self.proposal_keys())
         proposal, causes, changes = self.check(parent.overlay, self._may_overwrite)
+        for cause in causes:  # Or the coordinator would name whoever last merged the key.
+            cause.branch = parent.scope.id
         status = refusal(causes)
         if status == "stale" and self.may_replay(self.launcher.attempts):
             parent.sync()

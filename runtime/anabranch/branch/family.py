@@ -9,6 +9,7 @@ from typing import Any
 from anabranch.branch.attempt import Attempt
 from anabranch.branch.children import Child
 from anabranch.branch.launcher import CANCELLED
+from anabranch.branch.proviso import Proviso
 from anabranch.branch.scope import HeldScope
 from anabranch.client.handle import Handle
 from anabranch.client.waiting import Mode
@@ -24,6 +25,7 @@ logger = logging.getLogger("anabranch")
 class Family:
     def __init__(self, parent: Attempt) -> None:
         self._parent = parent
+        self.provisos: list[Proviso] = []
         self._children: dict[str, Child[Any]] = {}
         self._held: list[Attempt] = []  # Those in the parent's own hands.
         self._occurrences: Counter[bytes] = Counter()

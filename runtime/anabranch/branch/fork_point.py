@@ -12,7 +12,7 @@ from anabranch.branch.attempt import Attempt
 from anabranch.client.remote import RemoteView
 from anabranch.model.proposal import Proposal, Term
 from anabranch.model.records import Mismatch, Phantom
-from anabranch.model.values import codec
+from anabranch.model.values import codec, operations
 from anabranch.state.views import Overlay, View, is_unmerged, unmerged
 
 # An ancestor's writes come without their tags, so to write over one counts as a new tag.
@@ -40,15 +40,21 @@ class ForkPoint:
             return flags
         own = changes.keys() & {*proposal.observed(), *proposal.written()}
         for key in own:
-            if changes[key] == self.view.get(key) or key in proposal.reads:
-                continue
-            if key not in proposal.writes:
-                flags |= Phantom.COMMUTED.value
-            elif not proposal.phantoms & Phantom.RESOLVED.value:
-                equal = changes[key] == proposal.writes[key]
-                flags |= (Phantom.SAME_VALUE if equal else Phantom.RESOLVED).value
+            if key not in self._changes or changes[key] != self._changes[key]:
+                flags |= self._phantom_on(key, proposal)
         new_others = len(changes) - len(self._changes) - sum(k not in self._changes for k in own)
         return flags | Phantom.OTHER_KEYS.value if new_others or not flags else flags
+
+    def _phantom_on(self, key: str, proposal: Proposal) -> int:
+        now, then = self._parent.changes[key], self.view.get(key)
+        if now == then:
+            return Phantom.SAME_VALUE.value
+        if key in proposal.reads or proposal.phantoms & Phantom.RESOLVED.value:
+            return 0  # The proposal's own phantoms explain it.
+        if key not in proposal.writes:
+            return Phantom.COMMUTED.value
+        equal = any(operations.alike(now, it, self._parent) for it in (then, proposal.writes[key]))
+        return (Phantom.SAME_VALUE if equal else Phantom.RESOLVED).value
 
     def _retagged(self, keys: set[str]) -> Iterator[Mismatch]:
         parent = self._parent

@@ -50,9 +50,10 @@ def best_of(
     for child in reversed(children):  # Usually the last to finish, so one wait is enough.
         if not child.launcher.finished.is_set:
             _wait(attempt, child.launcher.finished)
-    live = _newest(attempt, children, confirmed=critic is not None)
+    replayable = [child for child in children if replays and child.may_replay(attempt.number)]
+    live = _newest(attempt, children, confirmed=critic is not None or replayable != children)
     causes = {child: child.check(live, any_key)[1] for child in children}
-    doomed = [it for it in children if causes[it] and replays and it.may_replay(attempt.number)]
+    doomed = [child for child in replayable if causes[child]]
     for child in children:
         if doomed or not causes[child] or child.proposal.ending:  # All but those to be flagged.
             attempt.observe(child.proposal)

@@ -60,6 +60,11 @@ class Rules:
     def _invariants(self) -> list[Invariant]:
         return [rule for rule in self._listed if isinstance(rule, Invariant)]
 
+    def invariants_on(self, keys: list[str]) -> list[str]:
+        """All prefixes of the invariants that cover any of these keys."""
+        ons = (tuple(invariant.on) for invariant in self._invariants)
+        return [prefix for on in ons if any(key.startswith(on) for key in keys) for prefix in on]
+
     def may_amend(self, cause: Mismatch) -> bool:
         """Whether the rules' code might cure this cause."""
         key = cause.key or ""
@@ -111,14 +116,14 @@ class Rules:
                 raise Breach(f"{key!r} = {shown} breaks {broken}", key, _guards(state()))
         for invariant in self._invariants:
             on = tuple(invariant.on)
-            key = next((key for key in changes if key.startswith(on)), on[0] if whole else None)  # type: ignore[assignment]
-            if (
-                key is not None
-                and (why := _refusal(invariant.fn, _Within(state(), on))) is not None
-            ):
+            touched = on[0] if whole else None
+            touched = next((key for key in changes if key.startswith(on)), touched)
+            if touched is None:
+                continue
+            if (why := _refusal(invariant.fn, _Within(state(), on))) is not None:
                 name = getattr(invariant.fn, "__name__", "")
                 reason = f"the invariant {name} on {list(on)} does not hold{why}"
-                raise Breach(reason, key, _guards(state()))
+                raise Breach(reason, touched, _guards(state()))
         return _guards(after) if after and (after.reads or after.checks) else None
 
     def settle(

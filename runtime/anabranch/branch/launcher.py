@@ -48,7 +48,8 @@ class Launcher:
         if call is not None and parent.tag is not None and self._options.tag is None:
             self._call = replace(call, options=replace(self._options, tag=parent.tag))
         self.view = self._first_view = view
-        self.finished, self._drafted = Latch(), Latch()
+        self.finished: Latch = Latch()
+        self._drafted = Latch()
         self._bases: dict[str, Stored] = {}
 
     def run_after(self, before: Launcher) -> None:

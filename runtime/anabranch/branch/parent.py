@@ -97,8 +97,8 @@ class Parent(ABC):
         if score is not None and critic is not None:
             raise UsageError("best_of takes a score or a critic, not both")
         replays = options.get("on_stale") != "report"
-        start = self._start if replays and critic is None else self._start_watching
-        return start(*_group(groups.best_of, tasks, (score, critic, replays), options))
+        extras = score, critic, replays
+        return self._start_watching(*_group(groups.best_of, tasks, extras, options))
 
     @overload
     def race(
@@ -109,8 +109,7 @@ class Parent(ABC):
     def race(self, tasks: Iterable[Member[Any]], **options: Unpack[TaskOptions]) -> Handle[Any]:
         """Merge the first that can merge, and cancel the rest."""
         replays = options.get("on_stale") != "report"
-        start = self._start if replays else self._start_watching
-        return start(*_group(groups.race, tasks, (replays,), options))
+        return self._start_watching(*_group(groups.race, tasks, (replays,), options))
 
     @overload
     def gather(
