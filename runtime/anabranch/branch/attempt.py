@@ -14,7 +14,6 @@ from anabranch.model.errors import UsageError
 from anabranch.model.messages import Guess
 from anabranch.model.proposal import Bound, Effect, Ending, Exists, Guards, Keys, Proposal
 from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Mismatch, Phantom, StepUse
-from anabranch.model.task import NO_OPTIONS
 from anabranch.model.values import large, operations
 from anabranch.state.views import Overlay, View, is_unmerged
 
@@ -67,7 +66,7 @@ class Attempt(Draft):
     @cached_property
     def tag(self) -> str | None:
         """The provenance of its own writes."""
-        return getattr(self.scope, "options", NO_OPTIONS).tag
+        return self.scope.options.tag
 
     def guard(self) -> None:
         """Raise unless user code may touch the branch now."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from anabranch.client.waiting import Latch, Mode
 from anabranch.model import requests
 from anabranch.model.records import NO_ENTRIES, Cost, Mismatch, Stored
+from anabranch.model.task import NO_OPTIONS, Options
 from anabranch.state.views import View
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 class Scope:
     """As it stands, this serves a branch in its caller's hands. A worker's runs extend it."""
 
+    options: Options = NO_OPTIONS
     depth = 0
     runs = 0  # How often its root's id has ended unmerged.
     durable = False  # Its root has a given id, so its steps go to disk.

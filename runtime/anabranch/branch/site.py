@@ -27,8 +27,6 @@ from anabranch.state.views import unmerged
 if TYPE_CHECKING:
     from anabranch.telemetry import Telemetry
 
-__all__ = ["Order", "Site", "Stop"]
-
 
 class Site:
     def __init__(self, link: Link, blobs: RemoteBlobs, telemetry: Telemetry | None) -> None:

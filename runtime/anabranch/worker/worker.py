@@ -10,7 +10,8 @@ from typing import ClassVar
 
 from anabranch import telemetry
 from anabranch.branch.judgement import Rules
-from anabranch.branch.site import Order, Site, Stop
+from anabranch.branch.order import Order, Stop
+from anabranch.branch.site import Site
 from anabranch.client.link import Link
 from anabranch.client.remote import RemoteBlobs, RemoteView
 from anabranch.model import messages as m
