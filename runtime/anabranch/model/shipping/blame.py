@@ -12,7 +12,8 @@ from typing import Any
 from anabranch.model.shipping.origins import ATOMS, closed_over, is_importable, named_globals
 
 
-def kind_of(value: object) -> str:
+def a_type(value: object) -> str:
+    """Such as `a _thread.lock`."""
     cls = type(value)
     return f"a {cls.__module__}.{cls.__qualname__}".replace(" builtins.", " ")
 

@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary
 import cloudpickle  # type: ignore[import-untyped]
 
 from anabranch.model.errors import AnabranchError, LimitError, TravelError
-from anabranch.model.shipping.blame import kind_of, route
+from anabranch.model.shipping.blame import a_type, route
 from anabranch.model.shipping.origins import is_importable, module_is_importable
 from anabranch.model.shipping.passports import Passport, registry
 
@@ -108,7 +108,7 @@ def _dump(obj: object, what: str, kind: type[CodePickler]) -> bytes:
         if isinstance(error, TravelError):
             raise TravelError(f"in {what}: {error}") from error
         raise TravelError(
-            f"{what}{route(obj, pickler.latest)} ({kind_of(pickler.latest)}) cannot travel to "
+            f"{what}{route(obj, pickler.latest)} ({a_type(pickler.latest)}) cannot travel to "
             f"another process: {error}. Leave it out, or wrap what makes it in "
             "`ab.resource(factory)`, which builds it once on each worker."
         ) from error

@@ -10,130 +10,62 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from operator import length_hint, ne
 from typing import Any, Final, TypeAlias
 
 from anabranch.model.errors import LimitError, UsageError
 from anabranch.model.limits import VALUE_BYTES_MAX, VALUE_DEPTH_MAX
 from anabranch.model.shipping import classes, travel
+from anabranch.model.shipping.passports import plain_name
 from anabranch.model.values import instances, scalars, shortcut, wire
+from anabranch.model.values.refusals import (
+    HERE,
+    CannotTravel,
+    Cyclic,
+    Stop,
+    TooDeep,
+    TooLarge,
+    explain,
+    step_into,
+)
+from anabranch.model.values.rope import ROPE_BYTES_MIN, Part, Rope, flatten, join
 from anabranch.model.values.wire import UNPACKABLE, pack
 
 NAN: Final = b"\xcb\x7f\xf8\0\0\0\0\0\0"
 
-_ROPE_BYTES_MIN: Final = 4096
 _CACHED_TYPES_MAX: Final = 4096
-_PATH_CHARACTERS_MAX: Final = 200
 _SHORTCUT_DEPTH_MAX: Final = VALUE_DEPTH_MAX - shortcut.LEVELS
 _UNDER_WAY: Final = (None, 0, None)
-_HERE: Final = "<this part>"
 _NIL: Final = pack(None)
 _PLAIN: Final = frozenset({type(None), bool, int, float, str, bytes})
 _FEW: Final = 4  # So few items cannot repeat a long string often enough to matter.
 
 
-class _Rope:
-    """Bytes in pieces, which may be shared."""
-
-    __slots__ = ("parts", "size")
-
-    def __init__(self, parts: list[Part], size: int) -> None:
-        self.parts, self.size = parts, size
-
-    def __len__(self) -> int:
-        return self.size
-
-
-Part: TypeAlias = bytes | bytearray | memoryview | _Rope
 # By id: the part (None while it is being written), its depth, and the object, to pin the id.
 Seen: TypeAlias = dict[int, tuple[Part | None, int, object]]
 Writer: TypeAlias = Callable[[Any, int, int, Seen], Part]
-
-
-class _Stop(Exception):
-    """Ends the walk, gathering the way to the cause as it rises."""
-
-    def __init__(self) -> None:
-        self.steps: list[str] = []
-
-    def place(self, what: str) -> str:
-        path = "".join(reversed(self.steps))
-        if len(path) > _PATH_CHARACTERS_MAX:
-            path = path[:_PATH_CHARACTERS_MAX] + "..."
-        return f"{what} at {path}" if path else what
-
-
-class _TooLarge(_Stop): ...
-
-
-class _TooDeep(_Stop): ...
-
-
-class _Cyclic(_Stop): ...
-
-
-class _CannotTravel(_Stop): ...
 
 
 def write(value: object, what: str, depth: int) -> bytes:
     try:
         try:
             part = _WRITERS[type(value)](value, depth, VALUE_BYTES_MAX, {})
-        except _Cyclic:
+        except Cyclic:
             part = _pickle(value, depth, VALUE_BYTES_MAX, {})
         if len(part) > VALUE_BYTES_MAX:
-            raise _TooLarge
-    except _Stop as stop:
+            raise TooLarge
+    except Stop as stop:
         failure = stop
     except RecursionError:
         raise LimitError(f"{what} is nested too deeply for the stack that is left here") from None
     else:
-        return part if type(part) is bytes else _flatten(part)
-    raise _explain(failure, what)
-
-
-def _explain(stop: _Stop, what: str) -> Exception:
-    if isinstance(stop, _TooLarge):
-        return LimitError(
-            f"{what} takes more than {VALUE_BYTES_MAX // 2**20} MB, counting an object once for "
-            "each place where it appears. Split it over several keys, or store where to find it."
-        )
-    if isinstance(stop, _TooDeep):
-        return LimitError(
-            f"{stop.place(what)} is nested more than {VALUE_DEPTH_MAX} deep. Flatten it, or split "
-            "it over several keys."
-        )
-    # The place was not known on the way down. `travel` may name a part further in.
-    error = stop.__cause__
-    assert isinstance(error, UsageError), stop
-    place = stop.place(what)
-    message = str(error).replace(f"{_HERE} at ", _HERE) if stop.steps else str(error)
-    explained = type(error)(
-        message.replace(_HERE, place) if _HERE in message else f"in {place}: {message}"
-    )
-    explained.__cause__ = error.__cause__
-    return explained
-
-
-def _flatten(part: Part) -> bytes:
-    pieces, pending = [], [part]
-    while pending:
-        piece = pending.pop()
-        if isinstance(piece, _Rope):
-            pending += reversed(piece.parts)
-        else:
-            pieces.append(piece)
-    return b"".join(pieces)
-
-
-def _join(head: bytes, body: Any, tail: Any = b"") -> Part:
-    size = len(head) + len(body) + len(tail)
-    return head + body + tail if size < _ROPE_BYTES_MIN else _Rope([head, body, tail], size)
+        return part if type(part) is bytes else flatten(part)
+    raise explain(failure, what)
 
 
 def _extension(tag: int, body: Part) -> Part:
-    return _join(wire.extension_head(tag, len(body)), body)
+    return join(wire.extension_head(tag, len(body)), body)
 
 
 def _is_plain(items: Collection[Any], room: int) -> bool:
@@ -143,7 +75,7 @@ def _is_plain(items: Collection[Any], room: int) -> bool:
         return False
     sized = len(items) > _FEW and (str in kinds or bytes in kinds)
     if sized and sum(map(len if len(kinds) == 1 else length_hint, items)) > room:
-        raise _TooLarge
+        raise TooLarge
     return True
 
 
@@ -152,7 +84,7 @@ def _one(item: object, depth: int, room: int, seen: Seen) -> Part:
     if key in seen:
         part, fits_at, _ = seen[key]
         if part is None:
-            raise _Cyclic
+            raise Cyclic
         if depth <= fits_at:
             return part
     part = (
@@ -180,27 +112,16 @@ def _each(head: bytes, items: Iterable[Any], owner: Any, depth: int, room: int, 
             length = len(part)
             size += length
             if size > room:
-                raise _TooLarge
-            if length < _ROPE_BYTES_MIN:
+                raise TooLarge
+            if length < ROPE_BYTES_MIN:
                 run += part
             else:
                 parts += run, part
                 run = bytearray()
-    except _Stop as stop:
-        stop.steps.append(_step(owner, index))
+    except Stop as stop:
+        stop.steps.append(step_into(owner, index))
         raise
-    return _Rope([*parts, run], size) if parts else run
-
-
-def _step(owner: Any, index: int) -> str:
-    if isinstance(owner, dict):
-        key = next(islice(owner, index // 2, None))
-        if index % 2 == 0:
-            return f".keys()[{index // 2}]"
-        return f".{key}" if isinstance(owner, instances.Attributes) else f"[{key!r}]"
-    if owner is None:
-        return ""
-    return f".{owner._fields[index]}" if hasattr(owner, "_fields") else f"[{index}]"
+    return Rope([*parts, run], size) if parts else run
 
 
 def _constant(value: bool | None, depth: int, room: int, seen: Seen) -> Part:
@@ -220,7 +141,7 @@ def _float(value: float, depth: int, room: int, seen: Seen) -> Part:
 
 def _str(value: str, depth: int, room: int, seen: Seen) -> Part:
     if len(value) > room:
-        raise _TooLarge
+        raise TooLarge
     try:
         return pack(value)
     except UnicodeEncodeError:
@@ -229,8 +150,8 @@ def _str(value: str, depth: int, room: int, seen: Seen) -> Part:
 
 def _bytes(value: bytes | bytearray | memoryview, depth: int, room: int, seen: Seen) -> Part:
     if len(value) > room:
-        raise _TooLarge
-    return _join(wire.bytes_head(len(value)), value)
+        raise TooLarge
+    return join(wire.bytes_head(len(value)), value)
 
 
 def _bytearray(value: bytearray, depth: int, room: int, seen: Seen) -> Part:
@@ -239,7 +160,7 @@ def _bytearray(value: bytearray, depth: int, room: int, seen: Seen) -> Part:
 
 def _list(value: Collection[Any], depth: int, room: int, seen: Seen) -> Part:
     if depth >= VALUE_DEPTH_MAX:
-        raise _TooDeep
+        raise TooDeep
     if _is_plain(value, room):
         try:
             return pack(value)
@@ -254,7 +175,7 @@ def _tuple(value: tuple[Any, ...], depth: int, room: int, seen: Seen) -> Part:
 
 def _dict(value: dict[Any, Any], depth: int, room: int, seen: Seen) -> Part:
     if depth >= VALUE_DEPTH_MAX:
-        raise _TooDeep
+        raise TooDeep
     if _is_plain(value.values(), room) and _is_plain(value, room):
         try:
             return pack(value)
@@ -265,7 +186,7 @@ def _dict(value: dict[Any, Any], depth: int, room: int, seen: Seen) -> Part:
 
 
 def _set(tag: int, value: Collection[Any], depth: int, room: int, seen: Seen) -> Part:
-    items = _flatten(_list(list(value), depth, room, seen))
+    items = flatten(_list(list(value), depth, room, seen))
     in_order = sorted(map(bytes, wire.split(items)))
     body = bytearray(wire.array_head(len(in_order)))
     for item in in_order:
@@ -288,16 +209,16 @@ def _array(value: Any, depth: int, room: int, seen: Seen) -> Part:
 
     if value.dtype == object:
         if value.size > room:
-            raise _TooLarge
+            raise TooLarge
         items = _list(value.ravel().tolist(), depth, room, seen)
-        return _extension(wire.OBJECT_ARRAY, _join(wire.array_head(2) + pack(value.shape), items))
+        return _extension(wire.OBJECT_ARRAY, join(wire.array_head(2) + pack(value.shape), items))
     if value.nbytes > room:
-        raise _TooLarge
+        raise TooLarge
     layout = arrays.layout_of(value.dtype)
     if layout is None:
         return _pickle(value, depth, room, seen)
     head = wire.array_head(3) + pack(layout) + pack(value.shape)
-    return _extension(wire.ARRAY, _join(head, _bytes(arrays.bytes_of(value), depth, room, seen)))
+    return _extension(wire.ARRAY, join(head, _bytes(arrays.bytes_of(value), depth, room, seen)))
 
 
 def _instance(form: int, value: object, depth: int, room: int, seen: Seen) -> Part:
@@ -308,18 +229,18 @@ def _instance(form: int, value: object, depth: int, room: int, seen: Seen) -> Pa
     try:
         head = _instance_head(form, classes.name_of(type(value)))
     except UsageError as error:
-        raise _CannotTravel from error
+        raise CannotTravel from error
     if form == wire.ENUM:
         body = _each(head, parts, None, depth, room, seen)
     else:
         written = (_list if form == wire.NAMED_TUPLE else _one)(content, depth, room, seen)
         room -= len(written)
         if rest is None:
-            body = _join(head, written, _NIL)
+            body = join(head, written, _NIL)
         elif form == wire.MODEL:
-            body = _join(head, written, _each(wire.array_head(3), rest, None, depth, room, seen))
+            body = join(head, written, _each(wire.array_head(3), rest, None, depth, room, seen))
         else:
-            body = _join(head, written, _dict(rest, depth, room, seen))
+            body = join(head, written, _dict(rest, depth, room, seen))
     return _extension(wire.INSTANCE, body)
 
 
@@ -329,12 +250,11 @@ def _instance_head(form: int, name: str) -> bytes:
 
 def _pickle(value: object, depth: int, room: int, seen: Seen) -> Part:
     try:
-        pickled = travel.dumps(value, _HERE)
+        pickled = travel.dumps(value, HERE)
     except UsageError as error:
-        raise _CannotTravel from error
-    kind = type(value)
-    head = _instance_head(wire.PICKLE, f"{kind.__module__}:{kind.__qualname__}")
-    return _extension(wire.INSTANCE, _join(head, _bytes(pickled, depth, room, seen), _NIL))
+        raise CannotTravel from error
+    head = _instance_head(wire.PICKLE, plain_name(type(value)))
+    return _extension(wire.INSTANCE, join(head, _bytes(pickled, depth, room, seen), _NIL))
 
 
 class _Writers(dict[type, Writer]):
