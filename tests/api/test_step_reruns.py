@@ -166,9 +166,11 @@ FILES = {
         def module_data(): return pay("module_data", config.MODEL)
         @ab.step
         def chosen_tool(name="SEARCH"): return pay("chosen_tool", getattr(toolbox, name.lower())())
+        @ab.step
+        def tool_by_global(): return pay("tool_by_global", toolbox.call("SEARCH"))
     """,
     "config.py": "MODEL = 'EDIT'",
-    "tools.py": "def search(): return 'EDIT'",
+    "tools.py": "def search(): return 'EDIT'\ndef call(name): return globals()[name.lower()]()",
     "helpers.py": "import prompts\ndef shout(): return 'EDIT'\ndef whisper(): return 'same'",
     "prompts.py": "import pathlib\nSYSTEM = pathlib.Path('prompt.txt').read_text()",
     "prompt.txt": "EDIT",
@@ -183,7 +185,7 @@ TOUCHED = [
     *("imported_through_a_module", "module_data", "chosen_tool", "resource_class"),
     *("client_method", "client_helper", "client_setting", "client_slot", "client_in_a_dict"),
     *("client_under_a_key", "bound_method", "library_object", "single_dispatch"),
-    *("retried_helper", "retried_step", "locked_step", "context_manager"),
+    *("retried_helper", "retried_step", "locked_step", "context_manager", "tool_by_global"),
 ]
 
 

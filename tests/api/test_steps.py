@@ -1,10 +1,11 @@
 import asyncio
 import uuid
+from functools import partial
 
 import pytest
 
 import anabranch as ab
-from tests.support import increment, put
+from tests.support import increment, put, until
 
 
 @ab.step
@@ -141,6 +142,51 @@ def test_a_call_that_changes_its_input_runs_again_with_a_warning(signals):
     with ab.open(address="inline") as rt, pytest.warns(RuntimeWarning, match="grow.*key="):
         assert replayed(rt, signals, fn).value == [1]
     assert signals.count("paid") == 2
+
+
+@pytest.mark.parametrize("models", [("small", "small"), ("small", "large")])
+def test_a_module_imported_in_a_step_counts_as_it_is_at_the_call(rt, signals, models):
+    @ab.step(undo=lambda model: signals.note("undone", model))
+    def ask():
+        from tests.api import lazy_settings
+
+        signals.note("paid")
+        return lazy_settings.MODEL
+
+    def fn(b):
+        from tests.api import lazy_settings
+
+        lazy_settings.MODEL = models[b.attempt - 1]
+        return ask(), ask()
+
+    outcome, is_changed = replayed(rt, signals, fn), models[0] != models[1]
+    assert (outcome.value, signals.count("paid")) == ((models[1],) * 2, 2 + 2 * is_changed)
+    until(lambda: not rt.effects())
+    assert signals.lines("undone") == ["small"] * 2 * is_changed
+
+
+def test_an_async_callable_object_is_an_async_step(rt, signals):
+    class Ask:
+        async def __call__(self):
+            signals.note("paid")
+            return 1
+
+    async def fn(b):
+        return await ab.step(Ask())()
+
+    assert (replayed(rt, signals, fn).value, signals.count("paid")) == (1, 1)
+
+
+def test_what_has_not_run_yet_is_no_result(rt):
+    def numbers():
+        yield 1
+
+    with pytest.raises(ab.AnabranchError, match="numbers is a generator"):
+        ab.step(partial(numbers))
+    with pytest.raises(ab.AnabranchError, match="returned a generator"):
+        rt.run(lambda b: ab.step(lambda: numbers())())
+    with pytest.raises(ab.AnabranchError, match="returned a coroutine"):
+        rt.run(lambda b: ab.step(lambda: asyncio.sleep(0))())
 
 
 def test_a_step_may_not_touch_its_branch(rt):

@@ -14,6 +14,7 @@ import types
 import numpy as np
 import pydantic
 import pytest
+from langchain_core.prompts import ChatPromptTemplate
 
 from anabranch.model.identity.fingerprint import Identifier, Incomparable, digest
 from anabranch.model.shipping import travel
@@ -33,7 +34,7 @@ step = define(
 
 
 def inputs(fn, *args, key=None, version=None, **kwargs):
-    return Identifier(fn, key, version).inputs(args, kwargs).parts
+    return Identifier(fn, key, version).inputs(args, kwargs)[0]
 
 
 def changed(before, after):
@@ -258,6 +259,84 @@ def test_self_closures_and_the_users_modules_count():
     assert changed(before, after) == {"limit", "config.MODEL"}
 
 
+@pytest.mark.parametrize(
+    ("source", "result"),
+    [
+        ("class C:\n class D: M = 'EDIT'", "C.D.M"),
+        ("class M(type):\n def go(cls): return 'EDIT'\nclass C(metaclass=M): ...", "C.go()"),
+        ("class C: go = functools.partialmethod(lambda self, x: x, 'EDIT')", "C().go()"),
+        ("class C: 'EDIT'", "C.__doc__"),
+        ("keys = {'EDIT': 1}.keys()", "list(keys)"),
+        ("url = pydantic.AnyUrl('http://example.org/EDIT')", "url"),
+        ("box = Box(lambda: 'EDIT')", "box.part()"),
+        ("box = Box(Box('EDIT'))", "box.part.part"),
+        ("box = Box('EDIT')", "vars(box)"),
+        ("box = Box('EDIT')", "box.as_dict()"),
+        ("box = Box('EDIT')", "'{0.part}'.format(box)"),
+        ("box = Box(1); box.set('EDIT')", "box.get()"),
+        ("X = 'EDIT'\nclass C(Box):\n def do_a(self): return X\nc = C(1)", "c.do('A')"),
+        (
+            "X = 'EDIT'\nclass C(string.Formatter):\n def get_value(*_): return X",
+            "C().format('{}')",
+        ),
+    ],
+)
+def test_whatever_way_a_step_reads_the_users_code_or_data_it_counts(source, result):
+    def inputs_with(edit):
+        scope = define("""
+            import functools, pydantic, string
+            class Box:
+                def __init__(self, part): self.part = part
+                def get(self): return self.part
+                def set(self, part): self.part = part
+                def as_dict(self): return self.__dict__
+                def do(self, name): return getattr(self, "do_" + name.lower())()
+        """)
+        exec(f"{source}\ndef fn(): return {result}".replace("EDIT", edit), scope)
+        assert edit in str(scope["fn"]())
+        return inputs(scope["fn"])
+
+    assert inputs_with("old") == inputs_with("old") != inputs_with("new")
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "class Client:\n def ask(self): return 2\nclient = Client()",
+        "class Client:\n def ask(self): return 2\nclient.__class__ = Client",
+        "Client.ask = lambda self: 2",
+        "def helper(): return 2",
+        "client.model = 'large'",
+        "client.options['stop'].append('.')",
+    ],
+)
+def test_a_later_cell_changes_a_client_but_using_it_does_not(cell):
+    scope = define("""
+        def helper(): return 1
+        class Client:
+            def __init__(self): self.model, self.options, self.usage = "small", {"stop": []}, 0
+            def ask(self):
+                self.usage = self.usage + Reply.usage
+                return self.model, self.options, helper()
+        class Reply: usage = 1
+        client = Client()
+        def fn(): return client.ask()
+    """)
+    identifier = Identifier(scope["fn"], None, None)
+    before = identifier.inputs((), {})
+    scope["fn"]()
+    assert identifier.inputs((), {}) == before == (inputs(scope["fn"]), None)
+    exec(cell, scope)
+    assert identifier.inputs((), {}) != before
+
+
+def test_what_a_library_caches_in_an_object_does_not_count():
+    prompt = ChatPromptTemplate.from_messages([("system", "{x}")])
+    before = inputs(lambda: prompt)
+    prompt.invoke({"x": 1})
+    assert inputs(lambda: prompt) == before
+
+
 def test_digests_are_equal_across_processes_seeds_files_and_pickling(tmp_path):
     source = """
         import dataclasses, enum, typing, pydantic
@@ -279,7 +358,7 @@ def test_digests_are_equal_across_processes_seeds_files_and_pickling(tmp_path):
         identifier = Identifier(fn, None, None)
         def identify():
             order = Order(tags={"p", "q", "r"})
-            return identifier.inputs((order,), {}).parts, digest([fn, order, Order])
+            return identifier.inputs((order,), {})[0], digest([fn, order, Order])
         assert identify() == on_worker(identify) == code.unpack(code.pack(identify))()
         print(identify())
     """

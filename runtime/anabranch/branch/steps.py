@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import math
 import os
 import warnings
 from collections.abc import Callable
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
 from anabranch.branch.attempt import CURRENT_STEP
@@ -83,7 +83,7 @@ async def _pay(
     try:
         try:
             result = await _invoke(call, fn, args, kwargs, mode)
-            raw = codec.encode(result, f"the result of the step {call.name!r}")
+            raw = _encode(result, call.name)
         except BaseException:
             call.fail()
             raise
@@ -112,6 +112,18 @@ async def _invoke(
         return await result if mode is AWAITING else result
     finally:
         CURRENT_STEP.reset(token)
+
+
+def _encode(result: object, name: str) -> bytes:
+    if type(result) is CoroutineType:
+        result.close()
+        raise UsageError(
+            f"the step {name!r} returned a coroutine. Make the step, and any decorator under "
+            "`ab.step`, an `async def` that awaits it."
+        )
+    if type(result) in (GeneratorType, AsyncGeneratorType):
+        raise UsageError(f"the step {name!r} returned a generator. Return a list instead.")
+    return codec.encode(result, f"the result of the step {name!r}")
 
 
 _warned: set[str] = set()
@@ -211,8 +223,7 @@ def step(
             raise UsageError(f"ab.step: {name} must be callable, not {given!r:.80}")
     if fn is None:
         return functools.partial(step, undo=undo, key=key, version=version)
-    if inspect.isgeneratorfunction(fn) or inspect.isasyncgenfunction(fn):
-        raise UsageError(f"the step {fn.__name__!r} is a generator. Return a list from it instead.")
+    _, _, is_async = code.describe(fn)
     identifier = Identifier(fn, key, version)
 
     def plain(*args: Any, **kwargs: Any) -> Any:
@@ -221,7 +232,7 @@ def step(
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         return await _call_async(fn, undo, identifier, args, kwargs)
 
-    wrapper = functools.wraps(fn)(awaited if inspect.iscoroutinefunction(fn) else plain)
+    wrapper = functools.wraps(fn)(awaited if is_async else plain)
     vars(wrapper)["version"] = version  # Part of the inputs of any step that calls this one.
     return wrapper
 

@@ -8,11 +8,12 @@ import sys
 import typing
 from collections.abc import Mapping
 from enum import Enum
+from itertools import filterfalse
 from types import MethodType
 from typing import Any, Final
 
 from anabranch.model.errors import AnabranchError
-from anabranch.model.identity.kinds import is_library_function
+from anabranch.model.identity.kinds import is_library_function, kind_of
 from anabranch.model.shipping.travel import CodePickler
 
 _FIELD_TRAITS: Final = ("annotation", "default", "default_factory", "alias", "description")
@@ -48,7 +49,7 @@ def state_of(value: Any, cls: Any) -> list[object]:
     if cls.__module__ == "typing":
         return [repr(value)]
     if _is_model(cls):
-        return [*_by_name(vars(value)), value.__pydantic_extra__, value.__pydantic_private__]
+        return [*_by_name(vars(value), cls), value.__pydantic_extra__, value.__pydantic_private__]
     if cls is MethodType:
         return [value.__func__, value.__self__]
     if issubclass(cls, set | frozenset):
@@ -84,9 +85,12 @@ def _pickled_state(value: Any, cls: Any) -> list[object]:
     if make is cls or make is copyreg.__newobj__:  # type: ignore[attr-defined]
         make, args = None, args if make is cls else args[1:]
     if type(state) is dict and cls.__getstate__ is object.__getstate__:
-        return [make, args or None, *contents, "attributes", *_by_name(state)]
+        return [make, args or None, *contents, "attributes", *_by_name(state, cls)]
     return [make, args or None, *contents, "state", state]
 
 
-def _by_name(attributes: Mapping[str, object]) -> list[object]:
-    return [part for name in sorted(attributes, key=str) for part in (name, attributes[name])]
+def _by_name(attributes: Mapping[str, object], cls: Any) -> list[object]:
+    """Less what a library has cached there, which comes with use."""
+    is_cache = kind_of(cls).caches.get
+    names = sorted(filterfalse(is_cache, attributes), key=str)
+    return [part for name in names for part in (name, attributes[name])]

@@ -2,48 +2,15 @@
 
 from __future__ import annotations
 
-import dis
 import hashlib
 import inspect
 import marshal
-from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
 from types import CodeType
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
+from anabranch.model.identity.uses import Uses, uses_of
 from anabranch.model.shipping.origins import ATOMS, global_names
-
-_VARIABLE_LOADS: Final = frozenset(
-    {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW"}
-)
-_ATTRIBUTE_LOADS: Final = frozenset({"LOAD_ATTR", "LOAD_METHOD"})
-_LOADS: Final = _ATTRIBUTE_LOADS | {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "IMPORT_FROM"}
-_OPERANDS: Final = frozenset({"LOAD_CONST", "LOAD_FAST", "LOAD_SMALL_INT", "LOAD_FAST_BORROW"})
-_PADDING: Final = frozenset({"EXTENDED_ARG", "PUSH_NULL"})
-_CHANGES: Final = frozenset(
-    {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
-)
-_CHANGING_METHODS: Final = frozenset(
-    "add append appendleft clear discard extend insert move_to_end pop popitem popleft remove "  # noqa: SIM905
-    "rotate setdefault sort update".split()
-)
-_MIXERS: Final = ("LOAD_FAST", "LOAD_DEREF", "SWAP", "UNPACK_")
-_CLOCKS_AND_DICE: Final = frozenset(
-    "getpid monotonic monotonic_ns now perf_counter time time_ns token_hex urandom utcnow "  # noqa: SIM905
-    "uuid1 uuid4".split()
-)
-
-
-class Uses(NamedTuple):
-    """The names that some code uses, with the functions and classes inside it."""
-
-    reads: frozenset[str]  # Every global, closed-over name and attribute whose value it uses.
-    outside_reads: frozenset[str]  # Those that it reads other than from `self`.
-    opens: frozenset[str]  # What it hands to `getattr` or `vars`, and so may read any part of.
-    imports: frozenset[str]  # Modules, perhaps relative. `from a import b` gives `a` and `a.b`.
-    rebinds: frozenset[str]  # Globals.
-    state: frozenset[str]  # Attributes of `self` that change as the object is used.
 
 
 class Facts(NamedTuple):
@@ -65,9 +32,7 @@ def facts_of(code: CodeType) -> Facts:
         (code.co_code, code.co_exceptiontable, _constant(code.co_consts)),
         (code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars),
     )
-    inner = [facts_of(part).uses for part in code.co_consts if isinstance(part, CodeType)]
-    merged = (frozenset().union(*names) for names in zip(_uses(code), *inner, strict=True))
-    return Facts(hash_of(shape), global_names(code), Uses(*merged))
+    return Facts(hash_of(shape), global_names(code), uses_of(code))
 
 
 def _constant(value: Any) -> object:
@@ -78,98 +43,3 @@ def _constant(value: Any) -> object:
     if isinstance(value, frozenset):
         return ["set", sorted(hash_of(_constant(item)) for item in value)]
     return tuple(map(_constant, value)) if isinstance(value, tuple) else ["other", repr(value)]
-
-
-def _uses(code: CodeType) -> Uses:
-    ops = [op for op in dis.get_instructions(code) if op.opname not in _PADDING]
-    loads = [
-        (op.argval, _is_self(ops[at - 1]))
-        for at, op in enumerate(ops)
-        if op.opname in _LOADS and not _is_tally(op.argval, ops[at + 1 : at + 5])
-    ]
-    for_getattr = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
-    is_constructor = code.co_name in ("__init__", "__post_init__")
-    return Uses(
-        reads=frozenset(for_getattr.union(name for name, _ in loads)),
-        outside_reads=frozenset(name for name, of_self in loads if not of_self),
-        opens=frozenset(_opened(ops)),
-        imports=frozenset(_imported(ops)),
-        rebinds=frozenset(op.argval for op in ops if op.opname == "STORE_GLOBAL"),
-        state=frozenset(_stamped(ops) if is_constructor else _changed(ops)),
-    )
-
-
-def _is_self(op: dis.Instruction) -> bool:
-    # From Python 3.13, one instruction can load two variables.
-    last = op.argval[-1] if "LOAD_FAST" in op.opname and type(op.argval) is tuple else op.argval
-    return last == "self" and "LOAD_" in op.opname
-
-
-def _is_tally(name: str, after: list[dis.Instruction]) -> bool:
-    """`name.append(x)`, `name += 1` or `name[k] += 1`, none of which can affect a result."""
-    kinds = [op.opname for op in after]
-    if kinds[0] in _ATTRIBUTE_LOADS:
-        return after[0].argval in ("append", "extend")
-    if kinds[0] not in _OPERANDS:
-        return False
-    if kinds[1:3] == ["COPY", "COPY"]:
-        return True
-    stores = [op for op in after[2:] if op.opname != "SWAP"][:1]
-    return (
-        kinds[1:2] == ["BINARY_OP"]
-        and after[1].argrepr == "+="
-        and any(op.opname.startswith("STORE_") and op.argval == name for op in stores)
-    )
-
-
-def _opened(ops: list[dis.Instruction]) -> Iterator[str]:
-    for op, following in pairwise(ops):
-        if op.argval in ("getattr", "vars") and following.opname in _VARIABLE_LOADS:
-            yield following.argval
-        elif following.argval == "__dict__" and op.opname in _VARIABLE_LOADS:
-            yield op.argval
-
-
-def _imported(ops: list[dis.Instruction]) -> Iterator[str]:
-    for at, op in enumerate(ops):
-        if op.opname == "IMPORT_NAME":
-            level, names = ops[at - 2].argval, ops[at - 1].argval
-            module = "." * level + op.argval
-            yield module
-            yield from (f"{module}{'.' * bool(op.argval)}{name}" for name in names or ())
-        elif op.opname == "LOAD_CONST" and ops[at - 1].argval == "import_module":
-            yield str(op.argval)
-
-
-def _changed(ops: list[dis.Instruction]) -> Iterator[str]:
-    """Each `a` in `self.a = x`, `self.a.b[k] += x` or `self.a.pop()`."""
-    # The parts of such a chain all start at the same place in the source.
-    changes = {
-        _start(op)
-        for op in ops
-        if op.opname in _CHANGES
-        or (op.opname in _ATTRIBUTE_LOADS and op.argval in _CHANGING_METHODS)
-    }
-    for op, following in pairwise(op for op in ops if op.opname != "COPY"):
-        is_attribute = following.opname in _ATTRIBUTE_LOADS or following.opname in _CHANGES
-        if _is_self(op) and is_attribute and _start(following) in changes:
-            yield following.argval
-
-
-def _start(op: dis.Instruction) -> object:
-    return op.positions and (op.positions.lineno, op.positions.col_offset)
-
-
-def _stamped(ops: list[dis.Instruction]) -> Iterator[str]:
-    """Each `a` in `self.a = time.time()` or the like, which differs in every process."""
-    statement: list[dis.Instruction] = []
-    for op in ops:
-        if not op.opname.startswith(("STORE_", "POP_")):
-            statement.append(op)
-            continue
-        is_stamp = any(it.opname in _LOADS and it.argval in _CLOCKS_AND_DICE for it in statement)
-        # A parameter, or the other values of `self.a, self.b = x, y`, may be a setting.
-        is_mixed = any(it.opname.startswith(_MIXERS) for it in statement[:-1])
-        if op.opname == "STORE_ATTR" and is_stamp and not is_mixed:
-            yield op.argval
-        statement.clear()

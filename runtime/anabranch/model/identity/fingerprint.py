@@ -6,17 +6,17 @@ import inspect
 from collections.abc import Callable
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from anabranch.model.identity.anatomy import Incomparable
 from anabranch.model.identity.bytecode import hash_of
-from anabranch.model.identity.imports import Imports
+from anabranch.model.identity.imports import Imports, may_import
 from anabranch.model.identity.kinds import unwrap
 from anabranch.model.identity.survey import Survey
 from anabranch.model.identity.walk import Graph, Walk
 from anabranch.model.shipping.origins import closed_over
 
-__all__ = ["Identifier", "Incomparable", "Inputs", "digest"]
+__all__ = ["Identifier", "Incomparable", "digest"]
 
 _SURVEYS_MAX = 32
 
@@ -29,9 +29,9 @@ def digest(value: object) -> bytes:
     return hash_of((token, graph.code, graph.data))
 
 
-class Inputs(NamedTuple):
-    parts: dict[str, bytes]  # For "code" and for each input. A helper's data is `helper.NAME`.
-    imports: Imports | None  # If the code imports anything as it runs.
+# A digest for "code" and for each input, with a helper's data under `helper.NAME`; and the user's
+# modules, if the code may import any as it runs.
+Inputs: TypeAlias = tuple[dict[str, bytes], Imports | None]
 
 
 class _Surroundings(NamedTuple):
@@ -65,7 +65,7 @@ class Identifier:
         else:
             self._add_key(self._key, fn, args, kwargs, walk, given)
         parts, imports = self._surroundings(fn, walk, given)
-        return Inputs(_with_data(parts, given), imports)
+        return _with_data(parts, given), imports
 
     def _surroundings(self, fn: FunctionType, walk: Walk, given: Graph) -> Inputs:
         """The code and what it reaches, which seldom change between calls."""
@@ -76,8 +76,8 @@ class Identifier:
         walk.is_volatile, walk.containers, graph = False, [], Graph(given.wants_data)
         walk.follow(fn, graph)
         walk.finish(graph)
-        imports = Imports(walk, graph.wants_data, self._digest) if walk.members.imports else None
-        inputs = Inputs(self._parts(graph, given.code), imports)
+        imports = Imports(walk, graph.wants_data, self._digest) if may_import(walk) else None
+        inputs = self._parts(graph, given.code), imports
         if is_usual and not walk.is_volatile and (known or len(self._known) < _SURVEYS_MAX):
             self._known[met] = _Surroundings(inputs, given.code, Survey(walk))
         return inputs

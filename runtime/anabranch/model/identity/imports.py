@@ -13,6 +13,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Final, NamedTuple
 
+from anabranch.model.identity.kinds import package_of
 from anabranch.model.identity.survey import Survey
 from anabranch.model.identity.walk import Graph, Walk
 
@@ -64,6 +65,12 @@ class Imports:
             walk.finish(graph)
         parts = {_LABEL + " ".join(sorted(ours)): self._digest(graph)} if ours else {}
         return _Reading(parts, None if walk.is_volatile else Survey(walk), modules)
+
+
+def may_import(walk: Walk) -> bool:
+    """Whether the code imports from any package that is not known to be a library."""
+    packages = (sys.modules.get(package_of(name)) for name in walk.members.imports)
+    return any(package is None or walk.is_ours(vars(package)) for package in packages)
 
 
 def _is_current(reading: _Reading) -> bool:

@@ -22,7 +22,8 @@ _STANDARD_LIBRARY: Final = os.path.dirname(os.__file__) + os.sep
 # By name, so that none of their modules has to be imported.
 _PLAIN: Final = {
     "builtins": "int float complex str bytes bytearray tuple list dict set frozenset range slice "
-    "ellipsis mappingproxy method builtin_function_or_method method_descriptor",
+    "ellipsis mappingproxy method builtin_function_or_method method_descriptor "
+    "dict_keys dict_values dict_items",
     "argparse": "Namespace",
     "array": "array",
     "collections": "deque ChainMap UserDict UserList UserString",
@@ -30,7 +31,7 @@ _PLAIN: Final = {
     "decimal": "Decimal",
     "enum": "Enum",
     "fractions": "Fraction",
-    "functools": "partial",
+    "functools": "partial partialmethod",
     "ipaddress": "_IPAddressBase",
     "msgspec": "Struct",
     "numpy": "ndarray generic dtype ufunc",
@@ -44,6 +45,7 @@ _PLAIN: Final = {
     "uuid": "UUID",
 }
 _OPAQUE: Final = {"pandas": "DataFrame Series Index", "pydantic": "_BaseUrl"}
+_PASSIVE: Final = ("abc", "builtins", "typing")  # Their classes call no methods but special ones.
 _LOCKS: Final = {
     "_thread": "lock RLock",
     "asyncio": "Lock Semaphore",
@@ -59,9 +61,9 @@ class Kind(NamedTuple):
     is_opaque: bool  # It is plain data, though made of parts that are not.
     is_lock: bool
     methods: bytes  # A digest of the code in the class's own body.
-    special: frozenset[str]  # Its methods that Python calls without their being named.
+    implicit: frozenset[str]  # Its methods that Python, or a library base, may call unnamed.
     slots: tuple[Any, ...]
-    caches: tuple[str, ...]  # Its cached properties.
+    caches: dict[str, bool]  # Its cached properties, and whether a library wrote each.
 
 
 def package_of(module: object) -> str:
@@ -96,11 +98,18 @@ def kind_of(cls: type) -> Kind:
     )
     is_fixed = issubclass(cls, _FIXED) and (not cls.__dictoffset__ or issubclass(cls, Enum))
     is_lock = _is_listed(cls, _LOCKS)
-    special = frozenset(name for name, _ in methods if is_special(name))
+    is_extension = any(
+        base.__module__ not in _PASSIVE and is_library(base.__module__) for base in cls.__mro__[1:]
+    )
+    implicit = frozenset(name for name, _ in methods if is_extension or is_special(name))
     members = [pair for base in cls.__mro__ for pair in list(vars(base).items())]
     slots = tuple(member for _, member in members if type(member) is MemberDescriptorType)
-    caches = tuple(name for name, member in members if type(member) is cached_property)
-    return Kind(is_plain, is_fixed, is_opaque, is_lock, hash_of(methods), special, slots, caches)
+    caches = {
+        name: not _written_functions(member)
+        for name, member in reversed(members)
+        if type(member) is cached_property
+    }
+    return Kind(is_plain, is_fixed, is_opaque, is_lock, hash_of(methods), implicit, slots, caches)
 
 
 def is_lock(value: object) -> bool:

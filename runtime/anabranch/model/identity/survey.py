@@ -16,7 +16,7 @@ class Survey:
     def __init__(self, walk: Walk) -> None:
         self._functions = [(fn, facts_of(fn.__code__).globals) for fn in walk.followed]
         self._members = walk.members
-        self._containers = [pair for pair in walk.containers if type(pair[0]) is not tuple]
+        self._containers = walk.containers
         self._bound = self._bindings()
 
     def holds(self) -> bool:

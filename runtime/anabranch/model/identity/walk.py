@@ -13,7 +13,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, Final
 
 from anabranch.model.identity.anatomy import Incomparable, schema_of, state_of
-from anabranch.model.identity.bytecode import Uses, facts_of, hash_of
+from anabranch.model.identity.bytecode import facts_of, hash_of
 from anabranch.model.identity.kinds import (
     is_library,
     is_library_function,
@@ -23,6 +23,7 @@ from anabranch.model.identity.kinds import (
     unwrap,
 )
 from anabranch.model.identity.members import Members
+from anabranch.model.identity.uses import Uses
 from anabranch.model.shipping.origins import ATOMS, EMPTY, closed_over, functions_in, is_importable
 from anabranch.model.shipping.resource import Resource, classes_behind
 from anabranch.model.shipping.travel import CachedFunction
@@ -132,7 +133,7 @@ class Walk:
         """The class's label. The user's own classes are kept for `finish`."""
         if id(cls) not in self._labels:
             self._labels[id(cls)] = self._label(cls)
-            for base in cls.__mro__[:-1]:
+            for base in (*cls.__mro__[:-1], *type(cls).__mro__[:-2]):
                 if self._is_our_module(base.__module__):
                     self.members.own(self._label(base), base)
         return self._labels[id(cls)]
@@ -238,7 +239,8 @@ class Walk:
     def _contents(self, value: Any, cls: Any, strict: bool) -> object:
         if cls is tuple or cls is list or cls is dict or cls is set or cls is frozenset:
             items = items_of(value)
-            self.containers.append((value, items))
+            if cls is not tuple:
+                self.containers.append((value, items))
             tokens = self._tokens(items, strict)
             is_set = cls is set or cls is frozenset
             return cls.__name__, sorted(map(hash_of, tokens)) if is_set else tokens

@@ -114,7 +114,7 @@ def _whole(fn: Callable[..., Any], role: str = "whole") -> _Core:
     key = role, type(fn).__name__, id(getattr(inner, "__code__", inner)), home
     core = _cores.get(key)
     if core is None or not core.watch.holds(fn):
-        name, kind, is_async = _describe(fn)
+        name, kind, is_async = describe(fn)
         watch = Watch(fn)  # First, so that a change made meanwhile is noticed next time.
         pickled = travel.dumps_code(fn, f"function {name}")
         core = _Core(watch, Code(_digest(pickled), name, kind, is_async, pickled))
@@ -197,7 +197,8 @@ def _innermost(fn: Any) -> Any:
     return call if type(call) is FunctionType and not isinstance(fn, type) else fn
 
 
-def _describe(fn: Any) -> tuple[str, str, bool]:
+def describe(fn: Any) -> tuple[str, str, bool]:
+    """Its name, its kind and whether it is async, as in `Code`. Refuses a generator function."""
     inner = _innermost(fn)
     qualname = getattr(inner, "__qualname__", type(inner).__qualname__)
     name = getattr(inner, "__name__", qualname)
