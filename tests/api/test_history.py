@@ -1,6 +1,10 @@
+import sqlite3
+from contextlib import closing
+
 import pytest
 
 import anabranch as ab
+from anabranch.log import read_log, writer
 from tests.support import increment, put
 
 
@@ -53,6 +57,30 @@ def test_watch(open_runtime):
         assert next(news).changes == {"job/1": (ab.ABSENT, 1)}
         assert [next(everything).number for _ in range(3)] == [1, 2, 3]
     assert list(news) == []
+
+
+def test_values_and_provenance_survive_checkpoints_among_merges(tmp_path, monkeypatch):
+    def shuffle(b, n):
+        b[f"{n * 37 % 3000:04}"] = b[f"{n:04}/new"] = -n
+        b.pop(f"{n * 53 % 3000:04}", None)
+
+    def everything(rt):
+        state = rt.snapshot()
+        return {key: (value, state.provenance(key)) for key, value in state.scan("").items()}
+
+    monkeypatch.setattr(writer, "CHECKPOINT_BYTES_MIN", 0)
+    monkeypatch.setattr(writer, "PART_BYTES_MIN", 1)
+    log, initial = tmp_path / "log.db", {f"{n:04}": n for n in range(3000)}
+    with ab.open(log, address="inline", initial=initial) as rt:
+        for start in range(0, 1500, 50):
+            rt.map(shuffle, range(start, start + 50), tag=f"from {start}")
+        expected = everything(rt)
+    with closing(sqlite3.connect(log)) as database:
+        assert database.execute("SELECT min(batch) FROM anabranch_checkpoint").fetchone() > (0,)
+    with read_log(str(log)) as reader:
+        assert reader.verify() == []
+    with ab.open(log, address="inline") as rt:
+        assert everything(rt) == expected
 
 
 def test_revert(open_runtime, signals):
