@@ -52,11 +52,11 @@ class Scribe:
     def checkpoint(self):
         self.log.checkpoint(self.cells_from)
 
-    def compact(self, floor):
+    def compact(self, floor, between_parts=lambda: None):
         self.head.epoch += 1
         self.head.floor, self.head.dropped = floor, self.log.droppable(floor, self.head.batch)
         self.commit()
-        self.log.sweep(self.cells_from)
+        self.log.sweep(self.cells_from, between_parts)
 
 
 def unmerged(id, status="failed", **verdict):

@@ -348,6 +348,18 @@ def test_sweeping_keeps_what_the_state_and_the_remaining_history_need(log, targe
         assert (numbers(log.revisions()), log.verify()) == ([3], [])
 
 
+def test_commits_go_on_while_a_sweep_renews_the_checkpoint(log):
+    def meanwhile():
+        scribe.write({"000": b"behind", "199": None, f"new {scribe.head.batch}": b"ahead"})
+        assert (loaded(log), log.verify()) == ((scribe.values, scribe.stamps), [])
+
+    scribe = Scribe(log, {f"{n:03}": bytes(10_000) for n in range(200)})
+    scribe.write({"100": b"1"})
+    scribe.compact(1, meanwhile)
+    assert numbers(log.revisions()) == [2, 3, 4, 5]
+    assert (loaded(log), log.verify()) == ((scribe.values, scribe.stamps), [])
+
+
 def test_a_reader_sees_one_state_while_the_log_moves_on(log, target):
     scribe = Scribe(log)
     scribe.write({"k": b"1"})
@@ -404,13 +416,14 @@ def test_of_several_owners_opening_at_once_one_wins(target, impatient):
     assert ["in use" in str(attempt.exception()) for attempt in attempts].count(True) == 3
 
 
-@pytest.mark.parametrize("write", ["commit", "checkpoint", "sweep"])
+@pytest.mark.parametrize(
+    "write", [Scribe.commit, Scribe.checkpoint, lambda it: it.log.sweep(it.cells_from, print)]
+)
 def test_the_same_owner_takes_over_and_fences_every_write(log, target, write, impatient):
-    Scribe(log, {"k": b"1"})
+    scribe = Scribe(log, {"k": b"1"})
     with open_log(target, "owner") as successor:
         with pytest.raises(Fenced):
-            arguments = [Batch(Head(epoch=1, batch=1))] if write == "commit" else [lambda start: ()]
-            getattr(log, write)(*arguments)
+            write(scribe)
         log.close()
         with pytest.raises(LogError, match="in use"):
             open_log(target, "stranger")

@@ -30,7 +30,7 @@ from anabranch.model.records import Batch, Failure, Totals
 _POLL_SECONDS = 1.0
 _TICK_SECONDS = 0.02
 _REOPEN_SECONDS = 0.25
-_RETRY = requests.encode(requests.Answer(retry=True))
+_GIVE_WAY_SECONDS = 0.005
 _WRITING = (requests.Create, requests.SetRules, requests.RetryEffects, requests.Compact)
 
 
@@ -82,11 +82,8 @@ class CoordinatorService:
             with self._lock:
                 return requests.encode(requests.Answer(self._answer(message)))
         except ConnectionError:
-            return (
-                _RETRY
-                if self._failure is None
-                else requests.encode(requests.Answer(None, self._failure))
-            )
+            failure = self._failure
+            return requests.encode(requests.Answer(failure=failure, retry=failure is None))
         except AnabranchError as error:
             return requests.encode(requests.Answer(failure=capture(error.with_traceback(None))))
 
@@ -121,8 +118,8 @@ class CoordinatorService:
     def _advance(self, *, tick: bool = False) -> None:
         """Feed the machine all that waits, and commit."""
         callers = [self._callers.popleft() for _ in range(len(self._callers))]
-        board, now = self._board, time.time()
-        if board is None:
+        board, log, now = self._board, self._log, time.time()
+        if board is None or log is None:
             return
         try:
             # A driver's frame needs the log to be current, so it goes before any merges.
@@ -134,7 +131,8 @@ class CoordinatorService:
             if tick:
                 board.machine.tick(now)
             board.flush(now)
-            self._checkpoint()
+            if log.wants_checkpoint:
+                log.checkpoint(board.machine.ledger.state.cells_from)
         except Exception as error:
             self._stop(error)
 
@@ -148,11 +146,6 @@ class CoordinatorService:
                 verdict = (end.status, end.phantoms, end.revision) if end else ("stale", 0, None)
                 self._telemetry.merge(id, attempt, *verdict, now)
             judged.clear()
-
-    def _checkpoint(self) -> None:
-        assert self._log is not None and self._board is not None
-        if self._log.wants_checkpoint:
-            self._log.checkpoint(self._board.machine.ledger.state.cells_from)
 
     def _answer(self, question: requests.Question) -> object:
         if isinstance(question, requests.IsUnused):
@@ -189,16 +182,21 @@ class CoordinatorService:
             raise ConnectionError
         head = machine.ledger.head
         if isinstance(question, requests.Revisions) and question.wait:
-            self._revised.wait_for(lambda: head.revision != question.after, _POLL_SECONDS / 4)
-            if self._log is not log:
-                raise ConnectionError
+            self._give_way(_POLL_SECONDS / 4, until=lambda: head.revision != question.after)
         dropped = head.dropped
         result = Questions(machine, log).answer(question)
         if machine.ledger.dirty and self._board is not None:
             self._board.flush(time.time())
         if head.dropped != dropped:
-            log.sweep(machine.ledger.state.cells_from)
+            log.sweep(machine.ledger.state.cells_from, partial(self._give_way, _GIVE_WAY_SECONDS))
         return result
+
+    def _give_way(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
+        """Let other calls have the lock."""
+        log = self._log
+        self._revised.wait_for(until, seconds)
+        if self._log is not log:
+            raise ConnectionError
 
     def _open(self) -> None:
         try:

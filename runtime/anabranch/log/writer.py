@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from math import inf
 from typing import Any, Final
 
 from anabranch.log import batches, blobs, checkpoints, directory
@@ -42,6 +41,7 @@ CHECKPOINT_BYTES_MIN = 16 * 2**20
 # it outruns any stream of merges, and holds them up no longer than they took.
 _PART_RATIO: Final = 2
 PART_BYTES_MIN = 2**16
+_SWEEP_PART_BYTES: Final = 2**19  # Larger, since a caller waits for all of them.
 
 
 def open_log(target: str, owner: str, *, durable: bool = True) -> Log:
@@ -130,8 +130,10 @@ class Log(LogReader):
 
     def checkpoint(self, cells_from: CellsFrom) -> None:
         """Stores the next part of the state, which must be as of the last commit."""
+        self._write_part(cells_from, max(_PART_RATIO * self._weight_since_part, PART_BYTES_MIN))
+
+    def _write_part(self, cells_from: CellsFrom, budget: int) -> None:
         head = self._created_head()
-        budget = max(_PART_RATIO * self._weight_since_part, PART_BYTES_MIN)
         with self._writing(head):
             is_last = checkpoints.renew(self._database, head.batch, cells_from, budget)
         self._weight_since_part = 0
@@ -145,20 +147,23 @@ class Log(LogReader):
             return min(batch, self._batch or 0)
         return min(batch, kept.start - 1 + batches.count_until(self._database, kept, revision))
 
-    def sweep(self, cells_from: CellsFrom) -> None:
-        """Deletes the batches up to `head.dropped`, and the blobs left unused."""
-        database, head = self._database, self._created_head()
+    def sweep(self, cells_from: CellsFrom, between_parts: Callable[[], None]) -> None:
+        """Deletes the batches up to `head.dropped`, and the blobs left unused.
+
+        First it brings the checkpoint past them. `between_parts` may commit in the meantime.
+        """
+        while self._checkpoint_batch < (head := self._created_head()).dropped:
+            self._write_part(cells_from, _SWEEP_PART_BYTES)
+            between_parts()
+        database = self._database
         with self._writing(head):
             for table in (BATCHES, DIRECTORY):
                 database.execute(f"DELETE FROM {table.name} WHERE batch <= ?", (head.dropped,))
-            while checkpoints.position(database) < head.dropped:
-                checkpoints.renew(database, head.batch, cells_from, inf)
             if links := blobs.links(database):
                 values = (peek(cell).value for _, cell in cells_from(""))
                 roots = blobs.digests(values) | blobs.digests(self._remembered(head))
                 unused = links.keys() - blobs.needed(roots, links)
                 database.execute_many(BLOBS.delete, [(digest,) for digest in unused])
-        self._weigh(checkpoints.position(database))
         database.reclaim()
 
     def _remembered(self, head: Head) -> Iterator[Stored]:
@@ -183,6 +188,7 @@ class Log(LogReader):
 
     def _weigh(self, checkpoint: int) -> None:
         due = max(_CHECKPOINT_RATIO * checkpoints.weight(self._database), CHECKPOINT_BYTES_MIN)
+        self._checkpoint_batch = checkpoint
         self._allowance = due - batches.weight_after(self._database, checkpoint)
 
     @contextmanager
