@@ -6,6 +6,7 @@ import pytest
 
 import anabranch as ab
 from tests.support import increment, put, until
+from tests.values.processes import define
 
 
 @ab.step
@@ -163,6 +164,33 @@ def test_a_module_imported_in_a_step_counts_as_it_is_at_the_call(rt, signals, mo
     assert (outcome.value, signals.count("paid")) == ((models[1],) * 2, 2 + 2 * is_changed)
     until(lambda: not rt.effects())
     assert signals.lines("undone") == ["small"] * 2 * is_changed
+
+
+def test_a_redefined_client_is_paid_again_and_a_used_one_is_not(rt, signals):
+    cell = """
+class Client:
+    def __init__(self): self.history = []
+    def ask(self):
+        self.history.append(len(self.history))
+        signals.note("paid")
+        return {reply!r}
+client = Client()
+"""
+    notebook = define(
+        """
+        @ab.step
+        def ask(): return client.ask()
+        def work(b): raise KeyError(ask())
+        """,
+        ab=ab,
+        signals=signals,
+    )
+    for reply in "old", "new":
+        exec(cell.format(reply=reply), notebook)
+        for _ in range(2):
+            with pytest.raises(KeyError, match=reply):
+                rt.run(ab.task(notebook["work"]).options(id="redefined"))
+    assert signals.count("paid") == 2
 
 
 def test_an_async_callable_object_is_an_async_step(rt, signals):
