@@ -25,7 +25,7 @@ from anabranch.model.failure import capture
 from anabranch.model.records import Batch, Failure, JobRecord, Stored
 
 # An idle worker is fed when it next gets work, or when this many keys have changed.
-_UNFED_MAX, _BATCH_WEIGHT = 50_000, 4
+_UNFED_MAX, _BATCH_WEIGHT = 16_000, 4
 # Workers tend to start together, so the whole state stays encoded this long for the next.
 _ENCODED_SECONDS = 2.0
 _CANCELLED = Failure("CancelledError", "its caller cancelled it.")

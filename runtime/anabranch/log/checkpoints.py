@@ -117,15 +117,23 @@ def batch_by_key(database: Database) -> Callable[[str], int]:
 
 def load(database: Database, later: Iterable[Record]) -> dict[str, Cell]:
     """The checkpoint, with the changes of `later` records applied."""
-    state: dict[str, Cell] = {}
-    for _, (keys, cells) in CHECKPOINT.scan(database):
-        state.update(zip(keys, cells, strict=True))
+    # The changes come first, since cells that were replaced would leave the heap full of holes.
+    changed: dict[str, Cell] = {}
+    deleted: set[str] = set()
     for record in later:
         for change in record.changes:
             if change.after is None:
-                state.pop(change.key, None)
+                changed.pop(change.key, None)
+                deleted.add(change.key)
             else:
-                state[change.key] = pack((change.after, change.stamp))
+                changed[change.key] = pack((change.after, change.stamp))
+    deleted.difference_update(changed)
+    state: dict[str, Cell] = {}
+    for _, (keys, cells) in CHECKPOINT.scan(database):
+        state.update(zip(keys, map(changed.pop, keys, cells), strict=True))
+    state.update(changed)
+    for key in deleted:
+        state.pop(key, None)
     return state
 
 
