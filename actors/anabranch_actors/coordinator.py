@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from anabranch_actors.connection import Connection
 from anabranch_actors.door import Door, Lines, open_door
-from anabranch_actors.process import Surroundings, tune_collector
+from anabranch_actors.process import Surroundings, tune_memory
 
 NAMESPACE = "anabranch"
 CALL_SECONDS = 30.0
@@ -45,7 +45,7 @@ class AnabranchCoordinator:
                 surroundings, factory = pickle.loads(_fetch(self._plan))
                 surroundings.adopt({})
                 self._service = pickle.loads(factory)()
-                tune_collector()
+                tune_memory()
             return self._service
 
     def call(self, request: bytes) -> bytes | str:

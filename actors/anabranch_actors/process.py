@@ -1,8 +1,10 @@
 """Makes an actor's process fit to host the driver's code."""
 
 import contextlib
+import ctypes
 import gc
 import os
+import platform
 import socket
 import sys
 from collections.abc import Mapping
@@ -13,6 +15,7 @@ import ray
 
 # What a runtime environment with packages of its own sets, to make them the ones found.
 _PACKAGE_VARIABLES = frozenset({"PATH", "PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX"})
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,12 @@ def _machine() -> tuple[str, str]:
     return socket.gethostname(), ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
 
 
-def tune_collector() -> None:
-    """Suit the garbage collector to a large, long-lived heap and many short-lived objects."""
+def tune_memory() -> None:
+    """Suit the collector and malloc to a large, long-lived heap and many short-lived objects."""
     gc.freeze()
     gc.set_threshold(150_000, 10, 100)
+    if platform.libc_ver()[0] == "glibc":
+        # Left to itself, it keeps the space of the largest message ever, for each thread.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**21)

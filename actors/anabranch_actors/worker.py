@@ -8,7 +8,7 @@ from typing import Any
 
 from anabranch_actors.coordinator import RayEndpoint
 from anabranch_actors.output import Capture, Output
-from anabranch_actors.process import Surroundings, tune_collector
+from anabranch_actors.process import Surroundings, tune_memory
 
 _OUTPUT_PERIOD_SECONDS = 0.05
 
@@ -42,7 +42,7 @@ class AnabranchWorker:
                 self._worker = pickle.loads(plan.factory)(plan.endpoint, name, pool)
             except BaseException:
                 return traceback.format_exc()
-            tune_collector()
+            tune_memory()
             return None
 
     def watch(self) -> tuple[Output, bool]:

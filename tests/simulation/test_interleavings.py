@@ -8,6 +8,7 @@ from anabranch.model import messages as m
 from anabranch.model import requests
 from anabranch.model.proposal import Proposal
 from anabranch.model.records import AttemptRecord, RuleBook, StepRecord
+from anabranch.model.task import Options
 from tests.simulation.disk import Disk, MemoryLog
 from tests.simulation.peer import CODES
 
@@ -66,3 +67,21 @@ def test_a_late_step_is_undone_unless_used_even_after_a_compaction_and_a_restart
     coordinator.tell("worker", m.Enlist("job", ""))
     coordinator.tell("worker", booking(b"used", again=again), booking(b"unused", again=again))
     assert [undo.call for undo in coordinator.log.effects()] == [b"unused"]
+
+
+def test_a_job_that_reconnects_gets_only_the_verdicts_of_its_own_submissions():
+    def submit():
+        return m.Submit("b", CODES[0].digest, b"", options=Options(id="b"))
+
+    def statuses_on_rejoining(job):
+        mail = coordinator.join(job, submit(), heard=0)[job]
+        return [it.status for ended in mail if isinstance(ended, m.Ended) for it in ended.verdicts]
+
+    coordinator = Coordinator()
+    coordinator.join("late")
+    coordinator.join("first", submit())
+    coordinator.join("joiner", submit())
+    coordinator.tell("first", m.Cancel("b"))
+    coordinator.restart()
+    assert statuses_on_rejoining("first") == statuses_on_rejoining("joiner") == ["cancelled"]
+    assert (statuses_on_rejoining("late"), [*coordinator.machine.branches.live]) == ([], ["b"])

@@ -86,10 +86,8 @@ class Attendance:
         missed = {}
         if unfinished and greeting.heard is not None:
             records = self._ledger.archive.records(greeting.heard)
-            missed = {r.verdict.id: r.verdict for r in records if r.verdict.id in unfinished}
-            for id, steps in self._ledger.archive.steps(missed).items():
-                if any(each.step.undo for each in steps):
-                    del missed[id]  # That was an earlier run of the id: these await a verdict.
+            ours = (it.verdict for it in records if not it.jobs or job.name in it.jobs)
+            missed = {verdict.id: verdict for verdict in ours if verdict.id in unfinished}
         job.fallen |= {id: head.batch for id, it in missed.items() if it.status not in MERGED}
         job.outbox.append(m.Ended(head.batch, list(missed.values())))
         return set(missed)

@@ -229,6 +229,7 @@ class Branches:
         if claim := task.claim:
             ended = Claim(claim.arguments, claim.runs + (not merged), verdict if merged else None)
             batch.claims[task.id] = ended
+            record.jobs = [job.name for job in (task.job, *(task.joiners or ()))]
         self._tell(task.job, verdict)
         for job in task.joiners or ():
             self._tell(job, verdict)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections import deque
 from typing import TypeAlias
 
+from msgspec import Struct, field
+
 from anabranch.model.messages import (
     CodeTable,
     Downward,
@@ -76,22 +78,24 @@ class Worker(Peer):
         self.must_hear = False  # Something that it may be running has ended.
 
 
-class Task:
-    """A top-level branch, one attempt of a child, or one try of an effect.
+class Task(Struct, eq=False):
+    """A top-level branch, one attempt of a child, or one try of an effect."""
 
-    Most tasks are short and plain, so whatever they do not need stays a class-level default.
-    """
+    id: str
+    job: Job
+    age: int  # Lower is older.
+    oldest: int  # No attempt of it reads a revision before this one.
 
     message: Submit | RunEffect | None = None  # None while it is in its caller's hands.
     code: Code | None = None
-    options: Options = NO_OPTIONS
+    options: Options = field(default_factory=lambda: NO_OPTIONS)
     worker: Worker | None = None
-    ticket = 0
-    pool = ""
+    ticket: int = 0
+    pool: str = ""
     home: str | None = None
-    ended = False
-    deaths = 0
-    timed = False
+    ended: bool = False
+    deaths: int = 0
+    timed: bool = False
 
     # What earlier dispatches left behind.
     steps: dict[bytes, StepRecord] | None = None
@@ -107,15 +111,9 @@ class Task:
     followers: tuple[Task, ...] = ()
     ancestry: Ancestry = None
     draft: Guess | None = None
-    awaits_draft = False
+    awaits_draft: bool = False
 
     # Children that run away from their parent.
     root: Task | None = None
     requester: Peer | None = None
     children: set[Task] | None = None
-
-    def __init__(self, id: str, job: Job, age: int, oldest: int) -> None:
-        self.id = id
-        self.job = job
-        self.age = age  # Lower is older.
-        self.oldest = oldest  # No attempt of it reads a revision before this one.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterator
 from typing import cast
 
@@ -35,9 +34,7 @@ class State(Table):
     def cells_from(self, start: str) -> Iterator[tuple[str, Cell]]:
         """In the order of their keys."""
         self.reindex()
-        index = self._index
-        for chunk in index._chunks[bisect_right(index._firsts, start) - 1 :]:
-            keys = chunk[bisect_left(chunk, start) :]
+        for keys in self._index.runs_from(start):
             yield from zip(keys, map(self.cells.__getitem__, keys), strict=True)
 
 

@@ -63,7 +63,7 @@ def within_scope(id: str, ancestor: str) -> bool:
     return id == ancestor or id.startswith(ancestor + "/")
 
 
-class Stamp(Packed):
+class Stamp(Packed, omit_defaults=True):
     """Who last wrote a key. A key that is still as `initial` gave it has none."""
 
     revision: int
@@ -151,6 +151,7 @@ class Record(Packed):
     tag: str | None = None
     wasted: Cost = {}
     kept: list[bytes] = NO_ITEMS  # Used steps with an undo, which a late duplicate must not run.
+    jobs: list[str] = NO_ITEMS  # Under a given id: the jobs whose submissions it answers.
 
 
 class Claim(Packed):

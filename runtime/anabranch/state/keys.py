@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 
 from anabranch.model.records import Stored
@@ -39,6 +39,11 @@ class KeyIndex:
             if end < len(chunk):
                 break
         return found
+
+    def runs_from(self, start: str) -> Iterator[list[str]]:
+        """The keys from this one on, a few at a time."""
+        for chunk in self._chunks[bisect_right(self._firsts, start) - 1 :]:
+            yield chunk[bisect_left(chunk, start) :]
 
     def updated(self, present: Mapping[str, bool]) -> KeyIndex:
         edits: dict[int, list[str]] = {}
