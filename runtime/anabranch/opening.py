@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -65,6 +66,7 @@ def open(
     given = {
         "address": address, "name": name, "workers": workers, "concurrency": concurrency,
         "budget": budget, "runtime_env": runtime_env, "effect_attempts": effect_attempts,
+        "resume_effects": resume_effects,
     }  # fmt: skip
     check_settings("ab.open", given)
     if initial is not None and not isinstance(initial, Mapping):
@@ -119,9 +121,10 @@ def open(
 def _locate(log: str | os.PathLike[str] | None) -> str | None:
     if log is None:
         return None
-    if not isinstance(log, str | os.PathLike) or not os.fspath(log):
+    target = os.fspath(log) if isinstance(log, os.PathLike) else log
+    if not isinstance(target, str) or not target:
         raise UsageError(f"log must be a path, a postgresql:// URL or None, not {log!r:.80}")
-    target = os.fspath(log)
+    _check_text(target)
     if "://" in target and not is_url(target):
         raise UsageError(
             f"{target.partition('://')[0]}:// is no log. Give a path or postgresql://."
@@ -129,12 +132,20 @@ def _locate(log: str | os.PathLike[str] | None) -> str | None:
     if is_url(target):
         return target
     path = os.path.realpath(os.path.expanduser(target))
+    _check_text(path)  # The working folder or a link may have added to it.
     if _RAYS_COPY in path and not os.path.exists(path):
         raise UsageError(
             f"the log {target} would be in Ray's temporary copy of the job's folder, and be lost "
             "with it. Give an absolute path on this node, or a postgresql:// URL."
         )
     return path
+
+
+def _check_text(target: str) -> None:
+    if re.search("[\0\ud800-\udfff]", target):
+        raise UsageError(
+            f"the log's name {redact(target)!r} is not UTF-8, or holds a NUL. Choose another."
+        )
 
 
 def _host(

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pydantic
 import pytest
 
@@ -175,3 +177,50 @@ def test_rules_are_kept_with_the_state(open_runtime, tmp_path):
         assert rt.submit(increment, "n").outcome().status == "rejected"
     with open_runtime(log, rules=[]) as rt:
         assert rt.run(increment, "n") == 2
+
+
+async def never(*_):
+    return False
+
+
+class Never:
+    async def __call__(self, *_):
+        return False
+
+
+@pytest.mark.parametrize("fn", [never, partial(never, 1), Never()])
+def test_async_rule_code_is_refused_when_the_rule_is_built(fn):
+    for part in "check", "same", "on_conflict":
+        with pytest.raises(ab.UsageError, match=f"{part} is async"):
+            ab.Rule("k", **{part: fn})
+    with pytest.raises(ab.UsageError, match="fn is async"):
+        ab.Invariant(fn, on=["k"])
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        ab.Rule("k", check=lambda value: value == 0 or never()),
+        ab.Rule("k", check=lambda value: value == 0 or (False for _ in "k")),
+        ab.Invariant(lambda view: view["k"] == 0 or never(), on=["k"]),
+    ],
+)
+def test_an_answer_that_has_yet_to_run_does_not_pass_for_true(rule):
+    with ab.open(address="inline", initial={"k": 0}, rules=[rule]) as rt:
+        with pytest.raises(ab.InvariantError, match="nothing will run"):
+            rt.run(put, "k", 1)
+        assert rt.snapshot()["k"] == 0
+
+
+@pytest.mark.parametrize(
+    ("part", "act"),
+    [("same", lambda b: put(b, "copy", b["k"])), ("on_conflict", lambda b: put(b, "k", 2))],
+)
+def test_a_coroutine_neither_excuses_nor_resolves_a_change(part, act):
+    rules = [ab.Rule("k", **{part: lambda *_: never()})]
+    with ab.open(address="inline", initial={"k": 0}, rules=rules) as rt:
+        held = rt.branch()
+        act(held)
+        rt.run(put, "k", 1)
+        assert f"`{part}` for 'k' returned a coroutine" in str(held.merge().error)
+        assert dict(rt.snapshot()) == {"k": 1}

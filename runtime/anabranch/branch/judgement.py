@@ -17,6 +17,7 @@ from anabranch.model.proposal import Guards, Operation, Proposal
 from anabranch.model.records import Mismatch, Phantom, RuleBook, Stored
 from anabranch.model.rules import Invariant, Rule
 from anabranch.model.shipping import travel
+from anabranch.model.validation import check_answer
 from anabranch.model.values import codec, large
 from anabranch.model.values.describe import describe
 from anabranch.model.values.large import Blobs
@@ -167,7 +168,8 @@ class Rules:
             same = next((r.same for r in self._rules if r.same and key.startswith(r.prefix)), None)
             if same is None or key in proposal.writes or key in proposal.exact:
                 continue
-            if same(large.load(cause.seen, blobs), large.load(cause.now, blobs)):
+            answer = same(large.load(cause.seen, blobs), large.load(cause.now, blobs))
+            if check_answer(answer, f"`same` for {key!r}"):
                 excused[key] = cause.now
         if excused:
             proposal.reads = {**proposal.reads, **excused}
@@ -191,6 +193,7 @@ class Rules:
                 )
                 sides = (conflict.seen, ours, conflict.now)
                 value = merge(*(ABSENT if it is None else large.load(it, merged) for it in sides))
+                check_answer(value, f"`on_conflict` for {key!r}")
                 raw = None if value is ABSENT else codec.encode(value, f"the merge of {key!r}")
                 merged.write(key, raw and large.stow(raw, merged))
                 theirs[key] = conflict.now
@@ -220,7 +223,7 @@ def _moved_guards(proposal: Proposal, view: View) -> Iterator[str]:
 def _refusal(test: Callable[[Any], object], subject: object) -> str | None:
     """None if the test passes, else what to add to the reason."""
     try:
-        return None if test(subject) else ""
+        return None if check_answer(test(subject), "it") else ""
     except Exception as error:
         return f": {type(error).__name__}: {error}"
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Generator, Iterable
 from functools import partial
+from numbers import Real
 from time import monotonic
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
@@ -26,14 +28,14 @@ class Handle(Generic[T_co]):
 
     def result(self, timeout: float | None = None) -> T_co:
         """The value, once merged. Raises if the branch did not merge."""
-        return (self._outcome or self.outcome(timeout)).unwrap()
+        return ((timeout is None and self._outcome) or self.outcome(timeout)).unwrap()
 
     def outcome(self, timeout: float | None = None) -> Outcome[T_co]:
         """How the branch ended. A wait that runs out raises `TimeoutError`, and it runs on."""
-        return self._outcome or drive(self._ended(BLOCKING, timeout))
+        return (timeout is None and self._outcome) or drive(self._ended(BLOCKING, timeout))
 
     async def aoutcome(self, timeout: float | None = None) -> Outcome[T_co]:
-        return self._outcome or await self._ended(AWAITING, timeout)
+        return (timeout is None and self._outcome) or await self._ended(AWAITING, timeout)
 
     def done(self) -> bool:
         return self._poll() is None
@@ -60,23 +62,30 @@ class Handle(Generic[T_co]):
         return await mode.wait(latch, timeout)
 
     async def _ended(self, mode: Mode, timeout: float | None) -> Outcome[T_co]:
-        deadline = None if timeout is None else monotonic() + timeout
-        while (latch := self._poll()) is not None:
+        deadline = None if timeout is None else _deadline(timeout)
+        while self._outcome is None and (latch := self._poll()) is not None:
             if not await self._wait(latch, mode, deadline and deadline - monotonic()):
                 raise TimeoutError(f"branch {self.id!r} is still running after {timeout} s")
         assert self._outcome is not None
         return self._outcome
 
 
+def _deadline(timeout: object) -> float:
+    if not isinstance(timeout, Real) or math.isnan(timeout):
+        raise UsageError(f"timeout must be a number of seconds or None, not {timeout!r:.80}")
+    return monotonic() + float(timeout)
+
+
 class as_completed(Generic[H]):
     """Yields the handles as they end, in a `for` or an `async for`."""
 
     def __init__(self, handles: Iterable[H], timeout: float | None = None) -> None:
-        self._stirred = deque(dict.fromkeys(handles))
-        if not all(isinstance(handle, Handle) for handle in self._stirred):
-            raise UsageError("as_completed takes the handles that submit and the groups give")
-        self._left = dict.fromkeys(self._stirred)
-        self._deadline = None if timeout is None else monotonic() + timeout
+        listed = list(handles) if isinstance(handles, Iterable) else None
+        if listed is None or not all(isinstance(handle, Handle) for handle in listed):
+            raise UsageError("as_completed takes a list of the handles that submit and groups give")
+        self._left = dict.fromkeys(listed)
+        self._stirred = deque(self._left)
+        self._deadline = None if timeout is None else _deadline(timeout)
         self._news = Latch()
 
     def __iter__(self) -> Self:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
@@ -10,11 +11,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from anabranch.client.session import Session, Submitted
-from anabranch.client.waiting import Latch, Mode
+from anabranch.client.waiting import BLOCKING, Latch, Mode
 from anabranch.model.errors import UsageError
 from anabranch.model.outcome import Outcome
 from anabranch.model.task import NO_OPTIONS, Call, Task, digest_of, freeze_arguments
-from anabranch.model.validation import check_key
+from anabranch.model.validation import check_answer, check_key, check_settings
 
 Progress = Callable[[int, int | None], object]
 
@@ -52,15 +53,16 @@ class Mapper:
         progress: Progress | bool | None,
         mode: Mode,
     ) -> list[Outcome[Any]]:
+        check_settings("map", {"progress": progress})
         self._total = len(items) if isinstance(items, Sized) else None
         try:
             with _reporter(progress, self._call.code.name) as self._progress:
-                if isinstance(items, AsyncIterable):
+                if isinstance(items, AsyncIterable) and mode is not BLOCKING:
                     async for item in items:
                         if self._submit(item):
                             await self._make_room(mode)
                 else:
-                    for item in items:
+                    for item in _iterable(items):
                         if self._submit(item):
                             await self._make_room(mode)
                 await self._wait_for(len(self._handles), mode)
@@ -111,7 +113,9 @@ class Mapper:
                 self._session.check_open()
             while self._progress is not None and self._told < ended:
                 self._told += 1
-                self._progress(self._told, self._total)
+                # It may well return a task or a handle, which runs without being awaited.
+                if inspect.iscoroutine(answer := self._progress(self._told, self._total)):
+                    check_answer(answer, "`progress`")
             if ended >= count:
                 return
             await mode.wait(self._news)
@@ -120,6 +124,14 @@ class Mapper:
         self._ended += 1
         if self._ended == self._wake_at:
             self._news.set()
+
+
+def _iterable(items: Any) -> Any:
+    if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+        raise UsageError(
+            f"map takes an iterable of items, and amap an async one too, not {items!r:.80}"
+        )
+    return items
 
 
 @contextmanager

@@ -53,9 +53,10 @@ class Invariant:
     on: Sequence[str]
 
     def __post_init__(self) -> None:
-        prefixes = [self.on] if isinstance(self.on, str) else list(self.on)
+        several = isinstance(self.on, Iterable) and not isinstance(self.on, str)
+        prefixes = list(self.on) if several else [self.on]
         check_settings("Invariant", {"fn": self.fn, "on": prefixes})
-        object.__setattr__(self, "on", tuple(prefixes))
+        object.__setattr__(self, "on", tuple(check_key(it, "prefix") for it in prefixes))
 
 
 def encode_limit(number: object) -> bytes:
@@ -66,6 +67,8 @@ def encode_limit(number: object) -> bytes:
 
 
 def bind(rules: Iterable[Rule | Invariant]) -> RuleBook:
+    if not isinstance(rules, Iterable):
+        raise UsageError(f"rules takes a list, as in rules=[ab.Rule(...)], not {rules!r:.80}")
     listed = list(rules)
     for rule in listed:
         if not isinstance(rule, Rule | Invariant):

@@ -1,12 +1,28 @@
 """Checks what users pass in. Pydantic loads on first use, to keep `import anabranch` quick."""
 
+import inspect
 from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache
-from typing import Any
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any, TypeVar
 
 from anabranch.model.errors import LimitError, UsageError
 from anabranch.model.limits import KEY_CHARACTERS_MAX
+from anabranch.model.shipping import code
+
+T = TypeVar("T")
+
+_NEVER_NONE = {
+    "revision",
+    "concurrency",
+    "effect_attempts",
+    "resume_effects",
+    "fn",
+    "on",
+    "on_conflict",
+}
+_NEVER_AWAITED = {"check", "same", "on_conflict", "fn", "key", "progress"}
 
 
 def check_key(key: object, what: str = "key") -> str:
@@ -31,13 +47,34 @@ def check_settings(where: str, given: Mapping[str, object]) -> None:
     from pydantic import ValidationError
 
     for name, value in given.items():
-        if value is None:
+        if value is None and name not in _NEVER_NONE:
             continue
         try:
             _adapter(name).validate_python(value, strict=True)
         except ValidationError as error:
             reason = error.errors()[0]["msg"].lower()
             raise UsageError(f"{where}: bad {name}={value!r:.80}: {reason}") from None
+        if name in _NEVER_AWAITED:
+            check_not_async(where, name, value)
+
+
+def check_not_async(where: str, name: str, value: object) -> None:
+    if callable(value) and code.describe(value)[2]:
+        raise UsageError(f"{where}: {name} is async, and nothing awaits it. Make it a plain `def`.")
+
+
+def check_answer(answer: T, whose: str) -> T:
+    """What a plain function returned, unless that is work yet to be done, which passes for true."""
+    if type(answer) is bool:
+        return answer
+    if inspect.isawaitable(answer) or isinstance(answer, GeneratorType | AsyncGeneratorType):
+        if isinstance(answer, CoroutineType):
+            answer.close()
+        raise UsageError(
+            f"{whose} returned a {type(answer).__name__}, which nothing will run. "
+            "Return the answer itself, from a plain `def`."
+        )
+    return answer
 
 
 def check_names(where: str, given: Mapping[str, object], known: tuple[str, ...]) -> None:
@@ -65,7 +102,9 @@ def _adapter(name: str) -> Any:
     types: dict[tuple[str, ...], Any] = {
         ("id", "name", "tag", "address"): text,
         ("max_attempts", "workers", "concurrency", "effect_attempts"): count,
-        ("revision", "keep"): index,
+        ("revision", "at", "since", "keep"): index,
+        ("resume_effects",): bool,
+        ("progress",): function | bool,
         ("timeout",): Annotated[float, Field(gt=0)],
         ("budget", "resources", "cost"): amounts,
         ("verify", "score", "critic", "check", "same", "undo", "key", "fn"): function,
