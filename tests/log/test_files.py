@@ -221,3 +221,72 @@ def test_psycopg_is_needed_only_for_a_url(target):
     done = subprocess.run([sys.executable, "-c", script, target], capture_output=True, text=True)
     assert os.path.exists(target)
     assert "Install Anabranch's `postgres` extra" in done.stderr
+
+
+def test_a_deleted_log_whose_wal_survives(target):
+    crash(target)
+    os.remove(target)
+    assert_refused_unchanged(target, "-wal is left.*delete that file too")
+    os.remove(target + "-wal")
+    with open_log(target, "owner") as log:
+        assert log.head() is None
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_log_that_is_moved_while_open_takes_no_more(target, tmp_path, replaced):
+    with open_log(target, "owner") as log:
+        scribe = Scribe(log)
+        scribe.write({"k": b"1"})
+        os.rename(target, tmp_path / "elsewhere")
+        if replaced:
+            shutil.copy(tmp_path / "elsewhere", target)
+        with pytest.raises(LogError, match="moved or replaced while in use"):
+            scribe.write({"k": b"2"})
+    os.rename(tmp_path / "elsewhere", target)
+    with open_log(target, "owner") as log:
+        assert (log.value("k"), log.verify()) == (b"1", [])
+
+
+def test_a_batch_whose_number_is_damaged_into_anothers(target, sql):
+    with open_log(target, "owner") as log:
+        scribe = Scribe(log)
+        for _ in range(3):
+            scribe.write({"k": b"1"})
+    [(page,)] = sql("SELECT rootpage FROM sqlite_master WHERE name = 'anabranch_batches'")
+    whole, start = bytearray(Path(target).read_bytes()), (page - 1) * 4096
+    # A leaf has an 8-byte header, then its rows' offsets. A row starts with its size and its key.
+    key = start + int.from_bytes(whole[start + 12 : start + 14]) + 1
+    assert whole[key] == 3
+    whole[key] = 2
+    Path(target).write_bytes(whole)
+    assert_refused_unchanged(target, "damaged")
+
+
+def test_a_damaged_step_that_awaits_its_undo(target, sql):
+    fill(target)
+    sql("INSERT INTO anabranch_steps VALUES (x'01', x'01', 1, 0, x'00')")
+    before = contents(target)
+    with pytest.raises(LogError, match="anabranch_steps fails its checksum"):
+        open_log(target, "owner")
+    assert contents(target) == before
+
+
+def test_a_checkpoint_whose_tree_is_damaged(target, sql):
+    with open_log(target, "owner") as log:
+        Scribe(log, {f"key{number}": b"1" for number in range(1500)})
+    [(page,)] = sql("SELECT rootpage FROM sqlite_master WHERE name = 'anabranch_checkpoint'")
+    whole = bytearray(Path(target).read_bytes())
+    assert whole[(page - 1) * 4096] == 5  # An inner page, which ends with its first dividing key.
+    whole[page * 4096 - 1] += 16
+    Path(target).write_bytes(whole)
+    with pytest.raises(LogError, match="out of order"):
+        open_log(target, "owner")
+    assert Path(target).read_bytes() == whole
+
+
+def test_a_log_whose_list_of_tables_is_lost_does_not_pass_for_a_new_one(target):
+    path = fill(target)
+    whole = bytearray(path.read_bytes())
+    whole[103:105] = bytes(2)  # How many rows the first page has.
+    path.write_bytes(whole)
+    assert_refused_unchanged(target, "damaged")

@@ -25,6 +25,21 @@ def missing(location: str) -> LogError:
     return LogError(f"there is no log at {location}. Check the name.")
 
 
+def left_over(location: str) -> LogError:
+    return LogError(
+        f"the log {location} was deleted, moved or truncated, but {location}-wal is left and may "
+        "hold its last merges. Put the log back, or delete that file too to start a new log."
+    )
+
+
+def moved(location: str) -> LogError:
+    return LogError(
+        f"the log {location} was deleted, moved or replaced while in use, so nothing more can "
+        f"merge. Its last merges are in {location}-wal: put the log back beside that file, then "
+        "open it again."
+    )
+
+
 def in_use(location: str) -> LogError:
     return LogError(
         f"the log {location} is in use by another runtime. Close that one first, or share one "

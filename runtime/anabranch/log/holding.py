@@ -10,6 +10,7 @@ from __future__ import annotations
 import random
 import time
 from dataclasses import dataclass
+from typing import Any
 
 from anabranch.log import batches, checkpoints, errors
 from anabranch.log.database import Database
@@ -19,6 +20,8 @@ from anabranch.log.tables import (
     EFFECTS,
     FORMAT,
     HEAD,
+    STEPS,
+    Table,
     create_tables,
     encode,
     holds_log,
@@ -92,12 +95,23 @@ def check_before_taking(database: Database) -> None:
         return
     read_rules(database)
     position = checkpoints.position(database)
-    for check in (
-        CHECKPOINT.check(database),
-        BATCHES.check(database, "batch > ?", position),
-        EFFECTS.check(database),
-    ):
-        if problem := next(check, None):
-            raise errors.damaged(database.location, problem)
+    _check_rows(database, CHECKPOINT)
+    _check_rows(database, BATCHES, "batch > ?", position)
+    _check_rows(database, EFFECTS)
+    _check_rows(database, STEPS, "has_job = 1")
     if batches.count_after(database, position) != head.batch - position:
         raise errors.damaged(database.location, f"a batch after {position} is missing")
+
+
+def _check_rows(
+    database: Database, table: Table[Any], where: str = "TRUE", *parameters: int
+) -> None:
+    # A damaged key hides rows from a search, and so from their checksums, though a walk meets them.
+    # The search goes backwards, or SQLite would step to each next row instead of looking for it.
+    select, order = f"SELECT {table.key} FROM {table.name} WHERE", f"ORDER BY {table.key}"
+    walked = database.query(f"{select} {where} {order}", parameters)
+    found = database.query(f"{select} {table.key} IN ({select} {where}) {order} DESC", parameters)
+    if walked != found[::-1]:
+        raise errors.damaged(database.location, f"the rows of {table.name} are out of order")
+    if problem := next(table.check(database, where, *parameters), None):
+        raise errors.damaged(database.location, problem)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 from weakref import WeakSet
@@ -17,6 +18,11 @@ from anabranch.model.errors import LogError
 _BUSY_MILLISECONDS = 5000
 _PAGE_BYTES_MIN = 512
 _WAL_BYTES_KEPT = 16 * 2**20
+# Without tables, a database uses one page for their list and at most one for its map of pages.
+_HAS_UNLISTED_PAGES = (
+    "SELECT 1 FROM pragma_page_count, pragma_freelist_count "
+    "WHERE page_count - freelist_count > 2 AND NOT EXISTS (SELECT 1 FROM sqlite_master)"
+)
 
 _lock_files: WeakSet[FileIO] = WeakSet()
 
@@ -39,9 +45,11 @@ class SQLite(Database):
     def __init__(self, target: str, *, writing: bool, creating: bool) -> None:
         self.location = target
         self._lock_file: FileIO | None = None
+        self._durable_file: os.stat_result | None = None
         try:
             self.location = os.path.realpath(target)
             self._path, self._wal = Path(self.location), Path(self.location + "-wal")
+            self._check_wal_has_file()
             if creating:
                 self._create_file()
             self._check_file()
@@ -54,6 +62,12 @@ class SQLite(Database):
             )
         except (OSError, ValueError, sqlite3.Error) as error:
             raise self._explain(error) from error
+
+    def _check_wal_has_file(self) -> None:
+        """SQLite would discard a WAL that has no database, and with it the merges there."""
+        # The WAL is looked at first, since another process may be making both.
+        if self._wal_bytes() and not (self._path.exists() and self._path.stat().st_size):
+            raise errors.left_over(self.location)
 
     def _create_file(self) -> None:
         folder = self._path.parent
@@ -74,10 +88,8 @@ class SQLite(Database):
         if not self._path.is_file():
             kind = "a directory" if self._path.is_dir() else "not a regular file"
             raise errors.foreign(self.location, f"it is {kind}")
-        # SQLite would take these for an empty database, and write over them.
-        pending = self._wal_bytes()
-        size = self._path.stat().st_size
-        if 0 < size < _PAGE_BYTES_MIN or (pending and not size):
+        # SQLite would take this for an empty database, and write over it.
+        if 0 < self._path.stat().st_size < _PAGE_BYTES_MIN:
             raise errors.foreign(self.location, "it is not a database, or was truncated")
 
     def _writable(self) -> bool:
@@ -87,7 +99,7 @@ class SQLite(Database):
     def _wal_bytes(self) -> int:
         try:
             return self._wal.stat().st_size
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return 0
 
     def _reading_mode(self) -> str:
@@ -120,6 +132,8 @@ class SQLite(Database):
         # SQLite would fill a partial last page with zeros.
         if self._path.stat().st_size % page_bytes and not self._wal_bytes():
             raise errors.damaged(self.location, "the file was truncated")
+        if not names and self.query(_HAS_UNLISTED_PAGES):  # It would pass for a new log.
+            raise errors.damaged(self.location, "its list of tables is lost")
         return names
 
     def prepare(self, *, durable: bool) -> None:
@@ -135,9 +149,26 @@ class SQLite(Database):
             self.tables()  # The first read makes the WAL.
             # The WAL lasts as long as any connection, and SQLite keeps no lock of its own on it.
             self._lock_file = FileIO(self._wal, "r+")
+            self._durable_file = self._path.stat() if durable else None
         except OSError as error:
             raise self._explain(error) from error
         _lock_files.add(self._lock_file)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """SQLite would go on writing to a file that has lost its name, where nobody finds it."""
+        if self._durable_file is not None and not self._is_named(self._durable_file):
+            raise errors.moved(self.location)
+        with super().transaction():
+            yield
+
+    def _is_named(self, file: os.stat_result) -> bool:
+        try:
+            return os.path.samestat(file, os.stat(self.location))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError as error:
+            raise self._explain(error) from error
 
     def create_table(self, name: str, definition: str) -> None:
         self.execute(f"CREATE TABLE {name} ({definition})")
