@@ -23,13 +23,13 @@ from anabranch.client.session import Session
 from anabranch.client.snapshot import Snapshot
 from anabranch.client.waiting import AWAITING, BLOCKING, Mode, drive
 from anabranch.model import requests
-from anabranch.model.errors import TravelError, UsageError
+from anabranch.model.errors import LogError, TravelError, UsageError
 from anabranch.model.history import EffectReport, Explanation, Revision, Stats, net_changes
 from anabranch.model.outcome import ABSENT, Cause, Outcome
 from anabranch.model.records import EffectRecord, Record, Stored, Totals
 from anabranch.model.shipping import code
 from anabranch.model.task import Call, Contract, SharedOptions, Task, freeze_arguments, held_options
-from anabranch.model.validation import check_key, check_settings
+from anabranch.model.validation import check_key, check_not_async, check_settings
 from anabranch.model.values import codec, large
 
 P = ParamSpec("P")
@@ -137,7 +137,9 @@ class Runtime(Parent):
     def _mapper(self, fn: Any, id: Any, ordered: bool, options: SharedOptions) -> Mapper:
         task = as_task(fn).options(**options) if options else as_task(fn)
         id = task.settings.get("id") if id is None else id
-        if not callable(id):
+        if callable(id):
+            check_not_async("map", "id", id)
+        else:
             check_settings("map", {"id": id})
         return Mapper(self._session, task, id, ordered)
 
@@ -157,7 +159,7 @@ class Runtime(Parent):
 
     def snapshot(self, at: int | None = None) -> Snapshot:
         """The state at a revision, by default the newest."""
-        check_settings("snapshot", {"revision": at})
+        check_settings("snapshot", {"at": at})
         return Snapshot(self._session.pinned_view(at), self._session.blobs)
 
     def history(self, key: str | None = None) -> list[Revision]:
@@ -168,6 +170,7 @@ class Runtime(Parent):
 
     def watch(self, prefix: str = "", since: int | None = None) -> Iterator[Revision]:
         """The revisions after `since` that write under the prefix, until the runtime closes."""
+        check_settings("watch", {"since": since})
         start = self._session.pinned_view(since).revision
         asked = requests.Revisions(start, prefix=check_key(prefix, "prefix"), wait=True)
         return self._revisions(asked)
@@ -192,8 +195,9 @@ class Runtime(Parent):
         check_settings("revert", {"revision": revision})
         if not revision:
             raise UsageError("revision 0 is the initial state. Revert a revision from 1 on.")
-        task: Task[None] = Task(builtin.revert, (revision,))
-        outcome = self.submit(task.options(id=f"revert-{revision}")).outcome()
+        # No arguments have this identity, so a user's branch cannot pass for it under any id.
+        task: Task[None] = Task(builtin.revert, (revision,), identity=b"revert")
+        outcome = self.submit(task.options(id=f"anabranch.revert-{revision}")).outcome()
         if isinstance(outcome.error, UsageError):
             raise outcome.error
         return outcome
@@ -244,6 +248,7 @@ class Runtime(Parent):
         release, self._release, session = self._release, None, self._session
         if release is None:
             return
+        was_sound = session.error is None
         try:
             if not hurried:
                 session.cancel_all(held_only=True)
@@ -256,8 +261,11 @@ class Runtime(Parent):
             finally:
                 await mode.call(release, shutdown)
         _report(session.undone_effects)
-        if session.unfinished and session.error is not None and not hurried:
-            raise session.error
+        if session.error is not None and not hurried:
+            if session.unfinished:
+                raise session.error
+            if was_sound and isinstance(cause := session.error.__cause__, LogError):
+                raise cause  # Closing met it first, so no other call has told of it.
 
     async def _hurry(self, mode: Mode) -> None:
         session = self._session

@@ -135,3 +135,44 @@ def test_explain_and_stats_tell_of_an_identical_replay(open_runtime, signals):
         assert (stats.replays, stats.identical_replays, stats.hot_keys) == (1, 1, {"noise": 1})
         with pytest.raises(ab.AnabranchError, match="no branch"):
             rt.explain("nobody")
+
+
+def test_a_users_branch_never_passes_for_a_revert():
+    def refund(b, order):
+        b["refund"] = order
+
+    with ab.open(address="inline") as rt:
+        rt.run(put, "k", 1)
+        rt.run(ab.task(refund, 1).options(id="revert-1"))
+        own_id = rt.revert(1).id
+        assert dict(rt.snapshot()) == {"refund": 1}
+    with ab.open(address="inline") as rt:
+        rt.run(ab.task(refund, 1).options(id=own_id))
+        with pytest.raises(ab.UsageError, match="already submitted"):
+            rt.revert(1)
+
+
+def test_a_revert_that_is_out_of_range_names_the_revision_asked_for():
+    with ab.open(address="inline") as rt:
+        for value in range(3):
+            rt.run(put, "k", value)
+        rt.compact(keep=1)
+        for revision, why in (1, "compaction"), (2, "compaction"), (4, "it does"), (99, "it does"):
+            with pytest.raises(ab.UsageError, match=f"no revision {revision} to revert: {why}"):
+                rt.revert(revision)
+
+
+@pytest.mark.parametrize("merges_again", [True, False])
+def test_a_runtime_whose_log_is_renamed_says_so(tmp_path, merges_again):
+    log, elsewhere = tmp_path / "log.db", tmp_path / "elsewhere.db"
+    rt = ab.open(log, address="inline")
+    rt.run(put, "k", 1)
+    log.rename(elsewhere)
+    if merges_again:
+        with pytest.raises(ab.AnabranchError, match="while in use"):
+            rt.run(put, "k", 2)
+    with pytest.raises(ab.AnabranchError, match="while in use"):
+        rt.close()
+    elsewhere.rename(log)
+    with ab.open(log, address="inline") as rt:
+        assert rt.snapshot()["k"] == 1

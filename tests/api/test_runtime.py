@@ -187,3 +187,45 @@ def test_importing_loads_nothing_heavy():
     heavy = "{'ray', 'pydantic', 'opentelemetry', 'numpy', 'rich'} & set(sys.modules)"
     script = f"import sys, anabranch; print({heavy})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+async def later(*_):
+    return "id"
+
+
+async def stream():
+    yield "k"
+
+
+@pytest.mark.parametrize(
+    ("cause", "mistake"),
+    [
+        ("rules takes a list", lambda rt: ab.open(address="inline", rules=ab.Rule("k"))),
+        ("not UTF-8", lambda rt: ab.open("\udcff.db", address="inline")),
+        ("NUL", lambda rt: ab.open("\0.db", address="inline")),
+        ("bad concurrency", lambda rt: ab.open(address="inline", concurrency=None)),
+        ("bad effect_attempts", lambda rt: ab.open(address="inline", effect_attempts=None)),
+        ("bad resume_effects", lambda rt: ab.open(address="inline", resume_effects="no")),
+        ("bad on_conflict", lambda rt: ab.Rule("k", on_conflict=None)),
+        ("bad fn", lambda rt: ab.Invariant(None, on=["k"])),
+        ("bad on", lambda rt: ab.Invariant(bool, on=None)),
+        ("bad since", lambda rt: rt.watch(since="a")),
+        ("bad revision", lambda rt: rt.diff(0, None)),
+        ("bad revision", lambda rt: rt.revert(None)),
+        ("bad progress", lambda rt: rt.map(increment, "k", progress=5)),
+        ("progress is async", lambda rt: rt.map(increment, "k", progress=later)),
+        ("returned a coroutine", lambda rt: rt.map(increment, "k", progress=lambda *_: later())),
+        ("id is async", lambda rt: rt.map(increment, "k", id=later)),
+        ("takes an iterable", lambda rt: rt.map(increment, 5)),
+        ("takes an iterable", lambda rt: rt.map(increment, stream())),
+        ("timeout must be", lambda rt: rt.submit(increment, "k").result("1")),
+        ("timeout must be", lambda rt: rt.submit(increment, "k").outcome(float("nan"))),
+        ("timeout must be", lambda rt: ab.as_completed([], timeout="1")),
+        ("takes a list", lambda rt: ab.as_completed(rt.submit(increment, "k"))),
+    ],
+)
+def test_a_plain_mistake_is_named(cause, mistake, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ab.open(address="inline") as rt, pytest.raises(ab.UsageError, match=cause):
+        mistake(rt)
+    assert list(tmp_path.iterdir()) == []

@@ -8,6 +8,7 @@ from anabranch.branch.attempt import Unmerged
 from anabranch.branch.branch import Branch
 from anabranch.client.remote import RemoteView, revisions
 from anabranch.model import requests
+from anabranch.model.errors import UsageError
 from anabranch.model.proposal import Ending, Proposal
 from anabranch.model.records import Change, Failure, Mismatch, Record, StepUse
 from anabranch.model.values import large, operations
@@ -28,7 +29,7 @@ def adopt(b: Branch, packed: bytes) -> None:
 def revert(b: Branch, revision: int) -> None:
     attempt = b._attempt
     conflicts = []
-    for change in _revisions(b, revision - 1, revision, None)[0].changes:
+    for change in _changes(b, revision):
         key, now = change.key, attempt.read(change.key)
         if change.before == change.after:
             continue
@@ -45,6 +46,16 @@ def revert(b: Branch, revision: int) -> None:
         keys = ", ".join(repr(conflict.key) for conflict in conflicts[:3])
         reason = f"a later revision changed {keys}. Revert that one first."
         raise Unmerged(Ending("conflict", Failure("ConflictError", reason), conflicts))
+
+
+def _changes(b: Branch, revision: int) -> list[Change]:
+    try:
+        return _revisions(b, revision - 1, revision, None)[0].changes
+    except UsageError:  # It may name the revision before, which nobody asked about.
+        why = "it does not exist yet" if revision > b.revision else "compaction has dropped it"
+        raise UsageError(
+            f"no revision {revision} to revert: {why}. The newest is {b.revision}."
+        ) from None
 
 
 def _only_added_to(b: Branch, change: Change) -> bool:
