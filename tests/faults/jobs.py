@@ -1,6 +1,7 @@
 """Whole jobs, for a `Driver` to run."""
 
 import asyncio
+import atexit
 import os
 import signal
 import sys
@@ -45,6 +46,17 @@ def stuck_unclosed(log, address, signals):
 def forgetful(log, address, signals):
     ab.open(log, address=address, workers=1).submit(order, signals, 0, "gate")
     signals.note("returned")
+
+
+def stuck_at_exit(logs, signals):
+    """Two runtimes are left open, and an older exit handler waits its turn."""
+    atexit.register(print, "tidied")
+    for log in logs:
+        rt = ab.open(log, address="inline")
+        rt.submit(booking, signals)
+    signals.reached("booking", len(logs))
+    held = rt.branch()  # Closing cancels it first, which shows that the wait has begun.
+    rt._session.unfinished[held.id].on_end = lambda: signals.note("closing")
 
 
 def with_own_handler(signals):

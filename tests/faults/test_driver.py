@@ -89,6 +89,18 @@ def test_a_runtime_left_open_finishes_its_work_at_exit(log, address, signals):
         assert rt.snapshot()["orders"] == 1
 
 
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, -signal.SIGINT)]
+)
+def test_a_signal_ends_the_wait_at_exit_quietly(number, code, log, signals):
+    logs = [log, log + "2"]
+    with Driver(jobs.stuck_at_exit, logs, signals) as driver:
+        signals.wait("closing")
+        driver.send_signal(number)
+        assert driver.finish() == (code, "tidied\n")
+    assert signals.lines("released") == ["room", "room"]
+
+
 def test_a_temporary_log_goes_even_when_its_driver_is_killed(address, temporary, signals):
     with Driver(jobs.stuck, None, address, signals, TMPDIR=str(temporary)) as driver:
         signals.reached("booking")

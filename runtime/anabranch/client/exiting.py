@@ -9,11 +9,11 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 _guarded: set[object] = set()
-_terminated: list[SystemExit] = []
+_terminated: list[BaseException] = []
 
 os.register_at_fork(after_in_child=_guarded.clear)
 
@@ -55,15 +55,41 @@ def closed_at_exit(runtime: AbstractContextManager[Any]) -> Iterator[None]:
     owner = os.getpid()
 
     def leave() -> None:
-        if os.getpid() == owner:
+        if os.getpid() != owner:
+            return
+        try:
             error = _terminated[-1] if _terminated else getattr(sys, "last_value", None)
             runtime.__exit__(None if error is None else type(error), error, None)
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            _terminated.append(interruption)  # The other runtimes must not wait either.
+            atexit.register(id, _LateExit(interruption))
 
     atexit.register(leave)  # Later than Ray's own handlers, so it runs before them.
     try:
         yield
     finally:
         atexit.unregister(leave)
+
+
+class _LateExit:
+    """Ends the process as an exception would have, had `atexit` not ignored it.
+
+    The other exit handlers must run first. `atexit` does not call one that is added by now, but
+    drops its arguments after the last.
+    """
+
+    def __init__(self, interruption: KeyboardInterrupt | SystemExit) -> None:
+        self._interruption = interruption
+
+    def __del__(self) -> None:
+        for stream in sys.stdout, sys.stderr:
+            with suppress(Exception):  # It may be closed, or missing.
+                stream.flush()
+        if isinstance(self._interruption, SystemExit):
+            code = self._interruption.code or 0
+            os._exit(code if isinstance(code, int) else 1)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
 
 
 @contextmanager
