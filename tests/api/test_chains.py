@@ -92,3 +92,16 @@ def test_an_ordered_map_is_a_loop_that_carries_on_past_failures(rt, signals):
     kept = [n for n in range(100) if n % 7]
     assert [n for n, outcome in enumerate(outcomes) if outcome.merged] == kept
     assert dict(rt.snapshot()) == {"last": 99, "trail": "".join(f"{n} " for n in kept)}
+
+
+def test_an_ordered_item_is_timed_as_if_it_started_in_its_turn(rt, signals):
+    def visit(b, n):
+        seen = b.get("visits", 0)
+        if n == 0 or (n == 3 and seen != 2):  # The one hangs anyway, the other only on a guess.
+            signals.pause("hung")
+        b["visits"] = seen + 1
+
+    outcomes = rt.map(visit, range(6), ordered=True, timeout=1)
+    signals.resume("hung")
+    assert [type(outcome.error) for outcome in outcomes] == [TimeoutError] + [type(None)] * 5
+    assert rt.snapshot()["visits"] == 5

@@ -16,14 +16,67 @@ def rewrite(text):
     return text + 1
 
 
-def test_branches_queue_on_a_value_that_feeds_a_paid_call(open_runtime):
-    def edit(b, key):
-        b[key] = rewrite(b.get(key, 0))
+def edit(b, key):
+    b[key] = rewrite(b.get(key, 0))
 
+
+def test_branches_queue_on_a_value_that_feeds_a_paid_call(open_runtime):
     with open_runtime(concurrency=8) as rt:
         rt.map(edit, ["one", "other"] * 40)
         assert dict(rt.snapshot()) == {"one": 40, "other": 40}
         assert rt.stats().steps_run < 120  # Racing would pay about four times for each.
+
+
+def edit_with_a_second_key(b, key):
+    other = {"a": "b", "b": "c", "c": "a"}[key]
+    b[key] = b[other] = rewrite(b.get(key, 0) + b.get(other, 0)) % 1009
+
+
+def insert_after_a_scan(b, key):
+    b[f"{key}/{rewrite(len(b.scan(f'{key}/')))}"] = True
+
+
+def edit_in_a_child(b, key):
+    b.submit(edit, key).result()
+
+
+def edit_after_a_child(b, key):
+    b.submit(lambda child: None).result()
+    edit(b, key)
+
+
+@pytest.mark.parametrize(
+    ("work", "options"),
+    [
+        (edit, {"max_attempts": 50}),
+        (edit_with_a_second_key, {}),
+        (insert_after_a_scan, {}),
+        (edit_in_a_child, {}),
+        (edit_after_a_child, {}),
+    ],
+)
+def test_queues_form_however_the_value_is_reached(work, options):
+    with ab.open(address="local", workers=2, concurrency=12) as rt:
+        assert all(outcome.merged for outcome in rt.map(work, "abc" * 40, **options))
+        assert rt.stats().steps_run < 240  # Racing pays for over 400.
+
+
+def test_repairs_on_unrelated_keys_of_an_ordered_map_overlap(signals):
+    @ab.step
+    def revise(key, text):
+        signals.note(str(text))
+        if text == 0:
+            signals.wait(str(text), 10)  # All ten start on the same state, so that eight are stale.
+        elif (key, text) == ("a", 2):
+            signals.wait(str(text), 2)  # Passed only if the other key's repair runs meanwhile.
+        return text + 1
+
+    def work(b, key):
+        b[key] = revise(key, b.get(key, 0))
+
+    with ab.open(address="inline") as rt:
+        rt.map(work, "ab" * 5, ordered=True)
+        assert dict(rt.snapshot()) == {"a": 5, "b": 5}
 
 
 def test_a_queue_stays_whole_when_its_function_stops_needing_every_core():

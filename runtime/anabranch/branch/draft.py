@@ -54,7 +54,8 @@ class Draft:
     tags = OnDemand(dict[str, str])  # For keys last written by a child with a tag of its own.
     # Mutable values in the user's hands, each with its encoding when last seen.
     _objects = OnDemand(dict[str, tuple[Any, bytes]])
-    turnstile: Callable[[str], None] | None = None  # Called before user code first reads a key.
+    # Called before user code first reads a key or, with True, scans a prefix.
+    turnstile: Callable[[str, bool], None] | None = None
     broken: str | None = None  # Why a deferred operation cannot apply to this very snapshot.
 
     def __init__(self, view: View, blobs: large.Blobs) -> None:
@@ -82,7 +83,7 @@ class Draft:
             stored = self.read(key)
         else:
             if self.turnstile is not None and key not in self.reads:
-                self.turnstile(key)
+                self.turnstile(key, False)
             stored = self.reads[key] = self.view.get(key)
         if stored is None:
             return default
@@ -161,6 +162,8 @@ class Draft:
         return answer
 
     def keys(self, prefix: str) -> list[str]:
+        if self.turnstile is not None and ("keys", prefix) not in self.checks:
+            self.turnstile(prefix, True)
         own = self.overlay.changes_under(prefix)
         return overlaid_keys(self.observe_keys(prefix, own.keys()), own, prefix)
 

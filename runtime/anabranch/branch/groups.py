@@ -126,6 +126,7 @@ def _wait(attempt: Attempt, latch: Latch) -> None:
 
 def _newest(attempt: Attempt, children: list[Child[Any]], *, confirmed: bool) -> View:
     """The state that the group would merge into now."""
+    attempt.check_signal()  # Its members have been dismissed, and none would run again.
     if attempt.outlook is None:
         return attempt.scope.newest(attempt, confirmed=confirmed)
     view, staged = attempt.outlook({key for it in children for key in it.proposal_keys()})

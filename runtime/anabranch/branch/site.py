@@ -99,6 +99,10 @@ class Site:
                 self.lost(self.link.error)
         return lambda at_once: self._recall_child(token)
 
+    def has_children_away(self, root: str) -> bool:
+        with self.lock:
+            return any(order.fork.root == root for _, order in self._away.values())
+
     def _recall_child(self, token: str) -> None:
         with self.lock:
             if self._away.pop(token, None) is not None:

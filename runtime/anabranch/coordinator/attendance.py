@@ -223,5 +223,5 @@ class Attendance:
             self.worker_died(worker.job, worker.name, deaths=2)
         elif worker.pool:
             for task in worker.tasks.values():
-                if task.requester is None:
-                    self._branches.started(task)  # It may hang before it can say so.
+                if task.requester is None:  # It may hang before it can say that it has started.
+                    self._branches.started(task, on_guess=bool(task.lane and task.follows))

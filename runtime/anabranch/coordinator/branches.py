@@ -114,10 +114,20 @@ class Branches:
             self._tell(job, claim.verdict)
         return claim.verdict is not None
 
-    def started(self, task: Task) -> None:
-        if task.options.timeout is not None and not task.timed:
-            task.timed = True
-            heapq.heappush(self._deadlines, (self.now + task.options.timeout, task.age, task.id))
+    def started(self, task: Task, on_guess: bool) -> None:
+        if task.options.timeout is not None and task.deadline is None:
+            task.deadline, task.timed_on_guess = self.now + task.options.timeout, on_guess
+            heapq.heappush(self._deadlines, (task.deadline, task.age, task.id))
+
+    def _time_out(self, task: Task) -> None:
+        if not task.timed_on_guess:
+            late = TimeoutError(f"branch {task.id!r} did not end within {task.options.timeout} s")
+            self.abort(task, "failed", capture(late))
+        elif task.worker is not None:  # The guess may be to blame, so it starts again in its turn.
+            task.deadline, task.worker.must_hear = None, True
+            self.leases.release(task)
+            recall(task)
+            gates.start_in_turn(task)
 
     def retried(self, task: Task, message: Retried) -> None:
         attempt = message.attempt
@@ -270,11 +280,10 @@ class Branches:
     def tick(self) -> None:
         self.leases.expire(self.now)
         while self._deadlines and self._deadlines[0][0] <= self.now:
-            _, age, id = heapq.heappop(self._deadlines)
+            deadline, age, id = heapq.heappop(self._deadlines)
             task = self.live.get(id)
-            if task is not None and task.age == age:
-                late = TimeoutError(f"branch {id!r} did not end within {task.options.timeout} s")
-                self.abort(task, "failed", capture(late))
+            if task is not None and (task.deadline, task.age) == (deadline, age):
+                self._time_out(task)
         if len(self._deadlines) > 2 * len(self.live) + 1000:
             self._deadlines = sorted(each for each in self._deadlines if each[2] in self.live)
 

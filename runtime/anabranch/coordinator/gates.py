@@ -44,6 +44,12 @@ def follow(task: Task, before: Task) -> None:
     link(before, task)
 
 
+def start_in_turn(task: Task) -> None:
+    task.awaits_draft = True
+    if task.follows is None:
+        _release(task)
+
+
 def drafted(task: Task, guess: Guess) -> None:
     task.draft = guess
     for follower in task.followers:

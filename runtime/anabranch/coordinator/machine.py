@@ -114,7 +114,7 @@ class Machine:
             case m.StepDone() | m.Submit() | m.Define() | m.Cancel():
                 self._from_either(worker, worker.job, message)
             case (
-                m.Retried() | m.Started() | m.Drafted() | m.Reserve() | m.Returned()
+                m.Retried() | m.Started() | m.Paused() | m.Drafted() | m.Reserve() | m.Returned()
                 | m.ChildDone() | m.EffectDone()
             ) if message.ticket in worker.tasks:  # fmt: skip
                 self._about_task(worker, worker.tasks[message.ticket], message, now)
@@ -125,8 +125,10 @@ class Machine:
                 self.branches.retried(task, message)
             case m.Started() if task.requester is not None:
                 task.requester.outbox.append(m.ChildStarted(task.id))
-            case m.Started():
-                self.branches.started(task)
+            case m.Started(on_guess=on_guess):
+                self.branches.started(task, on_guess)
+            case m.Paused():
+                task.deadline = None
             case m.Drafted(guess=guess) if task.requester is not None:
                 task.requester.outbox.append(m.ChildDrafted(task.id, guess))
             case m.Drafted(guess=guess):

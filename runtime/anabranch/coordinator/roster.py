@@ -95,7 +95,8 @@ class Task(Struct, eq=False):
     home: str | None = None
     ended: bool = False
     deaths: int = 0
-    timed: bool = False
+    deadline: float | None = None
+    timed_on_guess: bool = False
 
     # What earlier dispatches left behind.
     steps: dict[bytes, StepRecord] | None = None

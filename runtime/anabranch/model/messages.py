@@ -221,6 +221,13 @@ class Started(Message):
     """Sent only for a branch with a timeout."""
 
     ticket: int
+    on_guess: bool = False  # It runs ahead of its turn in an ordered map, and is timed apart.
+
+
+class Paused(Message):
+    """An attempt that was timed apart is over."""
+
+    ticket: int
 
 
 class Drafted(Message):
@@ -355,7 +362,8 @@ class Spent(Message):
 _BothWays: TypeAlias = Define | Classes | Submit | StepDone | ChildDone
 Upward: TypeAlias = (
     _BothWays | Cancel | Join | Hold | Unpin | WorkerLost | Unplaceable | Leave | Enlist | Load
-    | Paced | Started | Drafted | Retried | Propose | Reserve | Returned | EffectDone | Drained
+    | Paced | Started | Paused | Drafted | Retried | Propose | Reserve | Returned | EffectDone
+    | Drained
 )  # fmt: skip
 Downward: TypeAlias = (
     _BothWays | Ended | Staff | Staffed | Dismiss | Left | Welcome | Feed | Slots | Spread

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING
 
 from anabranch.branch.attempt import Attempt
@@ -21,7 +22,9 @@ class ChildRun(Run):
 
     async def go(self, mode: Mode) -> None:
         order, worker = self._order, self.worker
-        attempt = order.begin(self)
+        attempt, top = order.begin(self), worker.tops.get(self.root)
+        if top is not None and top.habit.queued and top.attempt is not None:
+            attempt.turnstile = partial(worker.turns.before_reading, top, top.attempt, attempt)
         proposal, record = await self.run_attempt(attempt, mode)
         with worker.lock:
             self.attempt = None

@@ -1,17 +1,18 @@
 """What a worker learns of each function from running it. None of it is needed for safety.
 
-A key's *family* is its place among the function's reads, however keys are spelled.
-Branches queue on a family only while its staleness wastes paid work.
+A key's *family* is its place among the function's reads, however keys are spelled. Scans are
+counted apart, from -1 down. Branches queue on a family only while its staleness wastes paid work.
 """
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from anabranch.branch.attempt import Attempt
 from anabranch.model.messages import Pace
+from anabranch.model.proposal import Keys
 from anabranch.model.records import Mismatch
 from anabranch.worker.pool import QUICK_SECONDS
 
@@ -28,21 +29,61 @@ _BLAME_MIN, _BLAME_MAX = -4, 2
 _PROBE_EVERY_WAITS = 40
 
 
+def families(attempt: Attempt) -> dict[int, str]:
+    """The key or prefix that the attempt met in each family."""
+    found = dict(enumerate(list(attempt.reads)))
+    return found | {-place: prefix for place, prefix in enumerate(_scanned(attempt), 1)}
+
+
+def next_family(attempts: list[Attempt], scans: bool) -> int:
+    """That of the read about to be made. A child's reads will follow its parent's."""
+    if scans:
+        return -1 - sum(len(_scanned(attempt)) for attempt in attempts)
+    return sum(len(attempt.reads) for attempt in attempts)
+
+
+def is_scan(family: int) -> bool:
+    return family < 0
+
+
+def written_families(found: dict[int, str], written: Collection[str]) -> set[int]:
+    return {
+        family
+        for family, key in found.items()
+        if key in written or (is_scan(family) and any(it.startswith(key) for it in written))
+    }
+
+
+def _scanned(attempt: Attempt) -> list[str]:
+    checks = () if attempt.plain else list(attempt.checks.values())
+    return [check.prefix for check in checks if isinstance(check, Keys)]
+
+
 @dataclass(slots=True)
 class Suspicion:
     """A stale attempt, until its replay shows whether its work was wasted."""
 
-    families: set[int]  # Those that were stale.
+    families: dict[int, str]  # Those that were stale, each with its key.
     written: set[int]
     steps: set[bytes]
+    calls: int
     bare_seconds: float
 
     @classmethod
-    def of(cls, attempt: Attempt, causes: list[Mismatch], seconds: float) -> Suspicion:
-        stale = {cause.key for cause in causes if cause.kind == "value"}
-        families = {place: key for place, key in enumerate(attempt.reads) if key in stale}
-        written = {place for place, key in families.items() if key in attempt.changes}
-        return cls(set(families), written, set(attempt.steps), seconds - attempt.step_seconds)
+    def of(cls, attempt: Attempt, causes: list[Mismatch], bare_seconds: float) -> Suspicion:
+        changed = {cause.key for cause in causes if cause.kind == "value"}
+        came_or_went = [cause.key or "" for cause in causes if cause.kind == "scan"]
+        stale = {
+            family: key
+            for family, key in families(attempt).items()
+            if (
+                any(it.startswith(key) for it in came_or_went)
+                if is_scan(family)
+                else key in changed
+            )
+        }
+        written = written_families(stale, attempt.changes)
+        return cls(stale, written, set(attempt.steps), len(attempt.uses), bare_seconds)
 
 
 class Habit:
@@ -118,8 +159,8 @@ class Habit:
             if rank == max(ranks.values()):
                 self._reblame(place, +1)
 
-    def acquit(self, families: Iterable[int]) -> None:
-        for place in families:
+    def acquit(self, innocent: Iterable[int]) -> None:
+        for place in innocent:
             self._reblame(place, -1)
 
     def probes(self) -> bool:

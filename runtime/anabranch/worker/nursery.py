@@ -32,7 +32,9 @@ class Nursery:
             return False
         habit, workers = worker.habits.get(order.call.code.kind), worker.place[1]
         pace = habit.pace if habit else m.Pace.UNKNOWN
-        stays = pace is m.Pace.QUICK or (order.stays_near and pace is not m.Pace.HEAVY)
+        top = worker.tops.get(order.fork.root)
+        needs_top = order.stays_near or (top is not None and top.habit.queued)
+        stays = pace is m.Pace.QUICK or (needs_top and pace is not m.Pace.HEAVY)
         if stays or order.outlook or workers < 2 or worker.pool_name:
             return True
         self._movable += 1

@@ -13,7 +13,7 @@ from anabranch.branch.attempt import Attempt
 from anabranch.model.messages import Pace
 from anabranch.model.records import AttemptRecord
 from anabranch.state.rebase import moved
-from anabranch.worker.habits import PAID_SECONDS, Suspicion
+from anabranch.worker.habits import PAID_SECONDS, Suspicion, written_families
 
 if TYPE_CHECKING:
     from anabranch.worker.top import TopRun
@@ -47,8 +47,7 @@ class Thrift:
     def went_stale(self, run: TopRun, attempt: Attempt, record: AttemptRecord) -> None:
         habit = run.habit
         habit.met_contention()
-        suspicion = Suspicion.of(attempt, record.causes, record.ended - record.started)
-        self._step_seconds = max(self._step_seconds, attempt.step_seconds)
+        suspicion = Suspicion.of(attempt, record.causes, self._bare_seconds(attempt, record))
         if attempt.uses or self._spared is not None:
             self.suspicion = suspicion
         elif suspicion.bare_seconds > PAID_SECONDS and habit.pace is not Pace.QUICK:
@@ -60,13 +59,24 @@ class Thrift:
         suspicion, self.suspicion = self.suspicion, None
         if suspicion is None:
             return
-        bare_seconds = record.ended - record.started - attempt.step_seconds
+        # The stale attempt may have been stopped before its writes.
+        suspicion.written |= written_families(suspicion.families, attempt.changes)
+        bare_seconds = min(self._bare_seconds(attempt, record), suspicion.bare_seconds)
+        reused = sum(use.reused for use in attempt.uses)
+        children_paid_again = attempt.family and reused < min(suspicion.calls, len(attempt.uses))
         # A queue makes the steps wait too, so it must save more time than they take.
-        worth_saving = max(PAID_SECONDS, self._step_seconds, attempt.step_seconds)
-        if min(bare_seconds, suspicion.bare_seconds) > worth_saving:
+        if children_paid_again or bare_seconds > max(PAID_SECONDS, self._step_seconds):
             self._found_waste(run, suspicion)
         elif suspicion.steps <= attempt.steps.keys():
             run.habit.acquit(suspicion.families)
+
+    def _bare_seconds(self, attempt: Attempt, record: AttemptRecord) -> float:
+        """Its time outside steps. Those of children are not timed, so they may have taken all."""
+        seconds = record.ended - record.started
+        has_paid = not all(use.reused for use in attempt.uses)
+        in_steps = seconds if attempt.family and has_paid else attempt.step_seconds
+        self._step_seconds = max(self._step_seconds, in_steps)
+        return seconds - in_steps
 
     def _found_waste(self, run: TopRun, suspicion: Suspicion) -> None:
         self.suspicion, habit, worker = None, run.habit, run.worker
@@ -74,6 +84,7 @@ class Thrift:
             known = habit.queued
             habit.wasted(suspicion)
             if habit.queued - known:
-                for other in worker.tops.values():
-                    if other.habit is habit and other is not run and other.holds_slot:
-                        worker.turns.claim(other)
+                kin = [it for it in worker.tops.values() if it.habit is habit and it is not run]
+                for other in (*kin, run):
+                    worker.turns.claim(other)
+                worker.wake(other for other in kin if other.waits_in_lane)

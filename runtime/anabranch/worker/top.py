@@ -50,6 +50,7 @@ class TopRun(Run):
     # Its place in queues.
     home: str | None = None  # The key whose home it was sent to. It follows no other.
     turns: tuple[str, ...] = ()
+    wanted: tuple[str, ...] = ()  # The turns that it waits for.
     parked_on: str | None = None
     parks = 0
     jumps_queues = False
@@ -63,7 +64,7 @@ class TopRun(Run):
     _breaches: list[Mismatch] | None = None  # Why it is stale, if that is known without a rebase.
     _last_output: object = None
     _contested: frozenset[str | None] = frozenset()  # Blind writes that the coordinator refused.
-    _on_truth = False
+    _on_truth = _timed_apart = False
     _leased = _awaits_lease = False
     _setbacks = _refusals = _leases = 0
     _brief = False
@@ -75,8 +76,7 @@ class TopRun(Run):
         self.ticket, self.span = submit.ticket, submit.span
         if submit.options is not None:
             self.durable, self.base = options.id is not None, submit.base
-            # A guess that fails must not cost an attempt that is counted, or break a contract.
-            self._on_truth = not options.replays or bool(options.max_attempts or options.contract)
+            self._on_truth = bool(options.contract)  # A guess that fails must not break it.
             if options.budget is not None:
                 self.budgets = {self.id: options.budget}
         if submit.lane is not None or submit.follows is not None:
@@ -106,6 +106,8 @@ class TopRun(Run):
         """Gives the view that it ran on."""
         worker, follows = self.worker, self.follows
         truth: View = worker.replica.truth
+        if self.options is not NO_OPTIONS:
+            self._keep_limits()
         if self.base is not None:
             view = truth = worker.view_at(*self.base)
         elif self.attempts or self.habit.guesses or follows is not None:
@@ -113,17 +115,17 @@ class TopRun(Run):
                 view, truth = self._borrow_newest(), worker.replica.truth
         else:
             view = truth
-        if self.options.timeout is not None:
-            with worker.lock:
-                worker.link.post(m.Started(self.ticket))
         attempt = Attempt(self, view, truth, self.attempts + 1)
         if self.guess is not None:
             attempt.staged.update(self.guess.blobs)
         if self.habit.queued or (self._thrift is not None and self._thrift.suspicion):
-            attempt.turnstile = partial(worker.turns.before_reading, self, attempt)
+            attempt.turnstile = partial(worker.turns.before_reading, self, attempt, None)
         proposal, self._record = await self.run_attempt(attempt, mode)
-        if self.parked_on is None:
+        if proposal is not None or self.parked_on is None:
             self.attempts += 1
+        if self._timed_apart:
+            with worker.lock:
+                worker.link.post(m.Paused(self.ticket))
         if proposal is None:
             self._breaches = attempt.causes
         else:
@@ -133,6 +135,15 @@ class TopRun(Run):
                 self._record.identical = self._last_output == _output(proposal)
         self._proposal = self._offer = proposal
         return view
+
+    def _keep_limits(self) -> None:
+        if not self._may_replay(self.attempts + 1):
+            self._on_truth = True  # A guess that fails must not cost it its last attempt.
+        if self.options.timeout is not None:
+            with self.worker.lock:
+                # In a loop it would not have started yet, so its clock must not run on.
+                self._timed_apart = self.in_lane and self.follows is not None
+                self.worker.link.post(m.Started(self.ticket, self._timed_apart))
 
     def peek(self) -> View:
         """The newest state, as far as this branch may guess. It lasts while the lock is held."""
@@ -212,12 +223,21 @@ class TopRun(Run):
         return before.merging
 
     def _wait_at_gate(self, offer: Proposal) -> bool:
-        if self.guess is not None and not self._on_truth:
-            assert self.attempt is not None
-            if causes := moved(offer.reads, offer.checks, self.peek(), self.attempt):
+        """Repair it now if it is known to be stale, so that repairs on unrelated keys overlap."""
+        assert self.attempt is not None
+        queues = self.in_lane and bool(self.habit.queued)
+        if not self._on_truth and (
+            self.worker.turns.rejoin(self, self.attempt) if queues else self.guess is not None
+        ):
+            causes = moved(offer.reads, offer.checks, self.peek(), self.attempt)
+            if causes:
                 return self._stale(causes)
         self.worker.load_changed()
         return False
+
+    @property
+    def waits_in_lane(self) -> bool:
+        return self.in_lane and self.idle and self._offer is not None
 
     def _propose(self, offer: Proposal, changes: dict[str, Stored]) -> bool:
         worker = self.worker
@@ -232,7 +252,7 @@ class TopRun(Run):
         if changes:
             worker.replica.lay(self, changes)
         worker.link.post(m.Propose(self.ticket, offer, self._record))
-        if self.turns:
+        if self.turns or self.wanted:
             worker.turns.proposed(self, changes)
         if self.followers:
             followers, self.followers = self.followers, ()
@@ -294,7 +314,7 @@ class TopRun(Run):
         )
         self.worker.link.post(wish)
         self._awaits_lease = self.jumps_queues = True
-        self.worker.turns.release(self)
+        self.worker.turns.leave(self)
         return False
 
     # News, from the coordinator or from another run. The lock is held.
@@ -370,16 +390,18 @@ class TopRun(Run):
 
     def restarts_for_free(self, attempt: Attempt) -> bool:
         """Whether it may restart now, and would throw away nothing that has been paid for."""
-        at_rest = not attempt.steps_flying and attempt.family is None
-        return at_rest and not self._on_truth and self._may_replay(self.attempts + 1)
+        if attempt.family is None:
+            at_rest = not attempt.steps_flying
+        else:
+            at_rest = not (self.memory.flying or self.worker.has_children_away(self.id))
+        return at_rest and not self._on_truth
 
     def excuse_setback(self) -> None:
         self._setbacks = max(self._setbacks - 1, 0)
 
     def abort(self, at_once: bool = True) -> None:
         super().abort(at_once)
-        if self.turns:
-            self.worker.turns.release(self)
+        self.worker.turns.leave(self)
 
 
 def _output(proposal: Proposal) -> object:

@@ -1,6 +1,7 @@
 """Queues on keys whose value feeds a paid call: one branch at a time reads, pays and proposes.
 
-A key's queue is on one worker, its *home*. None of it is needed for safety.
+A key's queue is on one worker, its *home*. A scan queues on its prefix. A branch that needs several
+turns waits until it can have them all. None of it is needed for safety.
 """
 
 from __future__ import annotations
@@ -8,11 +9,14 @@ from __future__ import annotations
 from bisect import insort
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from anabranch.branch.attempt import Attempt
+from anabranch.branch.attempt import Attempt, Interrupt
 from anabranch.model.records import Stored
+from anabranch.state.views import View
+from anabranch.worker.habits import families, is_scan, next_family, written_families
 
 if TYPE_CHECKING:
     from anabranch.worker.top import TopRun
@@ -20,14 +24,14 @@ if TYPE_CHECKING:
 
 # A holder that hangs loses its turn after this long, or ten times what its function usually takes.
 _PATIENCE_SECONDS = 2.0
-# Branches that each need several hot keys could take turns parking each other for ever.
+# Each restart may want other keys than the last, so a branch could be parked for ever.
 _PARKS_MAX = 6
 
 
 @dataclass(slots=True)
 class _Turn:
-    holder: TopRun
-    since: float
+    holder: TopRun | None = None
+    since: float = 0.0
     waiting: list[TopRun] = field(default_factory=list)
 
 
@@ -35,32 +39,39 @@ class Turns:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._turns: dict[str, _Turn] = {}
+        # The one run that may keep turns while it waits for more. Two could wait for each other.
+        self._hoarder: TopRun | None = None
 
     # For a running attempt, which these may interrupt. The worker's lock is not held.
 
-    def before_reading(self, run: TopRun, attempt: Attempt, key: str) -> None:
-        if len(attempt.reads) in run.habit.queued:
-            self._take_or_interrupt(run, attempt, key)
+    def before_reading(
+        self, run: TopRun, attempt: Attempt, child: Attempt | None, key: str, scans: bool
+    ) -> None:
+        family = next_family([attempt, child] if child else [attempt], scans)
+        if family in run.habit.queued:
+            self._take_or_interrupt(run, attempt, family, key)
 
     def catch_up(self, run: TopRun, attempt: Attempt) -> None:
         """Queue on the keys that it read before the queue was learned."""
-        for place, key in enumerate(list(attempt.reads)):
-            if place in run.habit.queued:
-                self._take_or_interrupt(run, attempt, key)
+        for family, key in _queued(run, attempt).items():
+            self._take_or_interrupt(run, attempt, family, key)
 
-    def _take_or_interrupt(self, run: TopRun, attempt: Attempt, key: str) -> None:
-        if run.jumps_queues or run.parks >= _PARKS_MAX or not run.restarts_for_free(attempt):
+    def _take_or_interrupt(self, run: TopRun, attempt: Attempt, family: int, key: str) -> None:
+        if run.jumps_queues or run.parks >= _PARKS_MAX:
             return
         with self._worker.lock:
+            if attempt.signalled or attempt.over or not run.restarts_for_free(attempt):
+                return
             if self._worker.is_home(run, key):
                 if not self._take(key, run):
                     if run.habit.probes():
                         return
-                elif run.peek().get(key) == attempt.view.get(key):
+                elif _agree(run.peek(), attempt.view, family, key):
                     return
             run.parks += 1
             run.parked_on = key
-        attempt.interrupt()
+            attempt.signal(at_once=False)
+        raise Interrupt
 
     # Hold the worker's lock to call the rest.
 
@@ -68,58 +79,103 @@ class Turns:
         """It is already paying, so newcomers must wait for it."""
         attempt = run.attempt
         if attempt is not None and not (attempt.over or attempt.signalled):
-            head = self._worker.replica.head
-            for place, (key, seen) in enumerate(list(attempt.reads.items())):
-                if place in run.habit.queued and head.get(key) == seen:
+            for family, key in _queued(run, attempt).items():
+                if _agree(self._worker.replica.head, attempt.view, family, key):
                     self._take(key, run)
 
     def park(self, run: TopRun, key: str) -> bool:
         """True if its turn has come. Otherwise it is woken when it does, or has moved."""
         if self._worker.sends_home(run, key):
             return False
-        if self._take(key, run):
-            return True
-        self.release(run)
-        insort(self._turns[key].waiting, run, key=lambda waiting: waiting.ticket)
+        wanted = (*run.turns, key)
+        if not self._may_take(key, run):
+            self.leave(run)
+        run.wanted = wanted
         self._worker.load_changed()
-        return False
+        return self._acquire(run)
+
+    def rejoin(self, run: TopRun, attempt: Attempt) -> bool:
+        """Queue a finished attempt that cannot propose yet. True if it has its turns."""
+        run.wanted = tuple(_queued(run, attempt).values())
+        return self._acquire(run)
 
     def proposed(self, run: TopRun, written: Mapping[str, Stored]) -> None:
         """Others that waited for a key which it did not write after all have waited in vain."""
         assert run.attempt is not None
-        needless = {key for key in run.turns if key not in written and self._turns[key].waiting}
-        run.habit.acquit(place for place, key in enumerate(run.attempt.reads) if key in needless)
-        self.release(run)
+        queued = _queued(run, run.attempt)
+        awaited = {n: key for n, key in queued.items() if key in run.turns and self._awaited(key)}
+        run.habit.acquit(awaited.keys() - written_families(awaited, written))
+        self.leave(run)
 
-    def release(self, run: TopRun) -> None:
-        keys, run.turns = run.turns, ()
-        self._worker.wake([successor for key in keys if (successor := self._pass_on(key))])
+    def leave(self, run: TopRun) -> None:
+        run.wanted = ()
+        self._release(run)
 
     def expire(self) -> None:
         now = monotonic()
         for turn in list(self._turns.values()):
-            patience = max(_PATIENCE_SECONDS, 10 * turn.holder.habit.seconds)
-            if turn.waiting and now - turn.since > patience:
-                self.release(turn.holder)
+            if turn.holder is not None and turn.waiting:
+                patience = max(_PATIENCE_SECONDS, 10 * turn.holder.habit.seconds)
+                if now - turn.since > patience:
+                    self._release(turn.holder)
+
+    def _awaited(self, key: str) -> bool:
+        return bool(self._turns[key].waiting)
+
+    def _release(self, run: TopRun) -> None:
+        freed, run.turns, woken = {key: self._turns[key] for key in run.turns}, (), []
+        for turn in freed.values():
+            turn.holder = None
+        for key, turn in freed.items():
+            while turn.holder is None and turn.waiting:
+                successor = turn.waiting.pop(0)
+                if key in successor.wanted and self._acquire(successor):
+                    woken.append(successor)
+            if turn.holder is None:
+                del self._turns[key]
+        self._worker.wake(woken)
+
+    def _acquire(self, run: TopRun) -> bool:
+        """Give it all the turns that it wants, or queue it on one that is taken."""
+        taken = [key for key in run.wanted if not self._may_take(key, run)]
+        if taken and len(run.wanted) > 1 and not (self._hoarder and self._hoarder.wanted):
+            self._hoarder = run
+        if not taken or run is self._hoarder:
+            for key in run.wanted:
+                self._take(key, run)
+        if taken:
+            self._wait(taken[0], run)
+            return False
+        run.wanted = ()
+        if run is self._hoarder:
+            self._hoarder = None
+        return True
+
+    def _may_take(self, key: str, run: TopRun) -> bool:
+        holder = self._turns[key].holder if key in self._turns else None
+        # A younger branch behind a merge gate may be waiting for this very run.
+        return holder in (None, run) or (holder.follows is not None and holder.ticket > run.ticket)
 
     def _take(self, key: str, run: TopRun) -> bool:
-        turn = self._turns.get(key)
-        if turn is None:
-            self._turns[key] = _Turn(run, monotonic())
+        if not self._may_take(key, run):
+            return False
+        turn = self._turns.setdefault(key, _Turn())
+        if (ousted := turn.holder) is not run:
+            turn.holder, turn.since = run, monotonic()
             run.turns += (key,)
-            return True
-        # A younger branch behind a merge gate may be waiting for this very run.
-        return turn.holder is run or (
-            turn.holder.follows is not None and turn.holder.ticket > run.ticket
-        )
+            if ousted is not None:
+                ousted.turns = tuple(other for other in ousted.turns if other != key)
+                ousted.wanted += (key,)
+                self._wait(key, ousted)
+        return True
 
-    def _pass_on(self, key: str) -> TopRun | None:
-        turn = self._turns[key]
-        while turn.waiting:
-            successor = turn.waiting.pop(0)
-            if not successor.aborted:
-                turn.holder, turn.since = successor, monotonic()
-                successor.turns += (key,)
-                return successor
-        del self._turns[key]
-        return None
+    def _wait(self, key: str, run: TopRun) -> None:
+        insort(self._turns[key].waiting, run, key=attrgetter("ticket"))
+
+
+def _queued(run: TopRun, attempt: Attempt) -> dict[int, str]:
+    return {family: key for family, key in families(attempt).items() if family in run.habit.queued}
+
+
+def _agree(one: View, other: View, family: int, key: str) -> bool:
+    return one.keys(key) == other.keys(key) if is_scan(family) else one.get(key) == other.get(key)
