@@ -257,11 +257,47 @@ def test_a_group_comes_after_what_its_members_come_after(rt, group, nested):
     assert ended == [[1, 1, 1] if group == "gather" else 1, "cancelled"]
 
 
-def test_a_member_s_id_names_it_within_a_group_that_has_one(rt):
+def test_an_id_merges_once_whatever_its_parent(open_runtime, tmp_path):
     once = ab.task(increment, "n").options(id="once")
-    for _ in range(2):
-        assert rt.gather([once, once, ab.task(increment, "n")], id="group").result() == [1, 1, 2]
-    assert rt.race([once, once], id="race").result() == 3
+
+    def cousins(b):
+        both = [b.submit(lambda child: child.submit(once).result()) for _ in range(2)]
+        return [handle.result() for handle in both]
+
+    def fails(b):
+        b.submit(once).result()
+        raise ValueError
+
+    with open_runtime(tmp_path / "log.db") as rt:
+        assert not rt.submit(fails).outcome().merged
+        assert rt.run(cousins) == [1, 1]
+        rt.compact(keep=0)
+    with open_runtime(tmp_path / "log.db") as rt:
+        assert rt.gather([once, once, ab.task(increment, "n")]).result() == [1, 1, 2]
+        assert rt.race([once]).result() == rt.best_of([once]).result() == rt.run(once) == 1
+        with pytest.raises(ab.UsageError, match="other arguments"):
+            rt.gather([ab.task(increment, "m").options(id="once")]).result()
+        for _ in range(2):
+            with rt.branch() as held:
+                assert held.submit(ab.task(increment, "n").options(id="held")).result() == 3
+        assert dict(rt.snapshot()) == {"n": 3}
+
+
+def test_rivals_for_a_child_s_id_merge_it_once(rt, signals):
+    def count(b):
+        b.add("n", 1)
+        signals.pause("counted")
+
+    once = ab.task(count).options(id="rival")
+    parents = [rt.submit(lambda b: b.submit(once).result()) for _ in range(2)]
+    alone = rt.submit(once.options(verify=lambda b, _: signals.pause("held")))
+    signals.reached("counted", 3)
+    signals.resume("counted")
+    assert sorted(handle.outcome().attempts for handle in parents) == [1, 2]
+    assert {cause.kind for handle in parents for cause in handle.outcome().causes} == {"id"}
+    assert alone.outcome().status == "cancelled"
+    signals.resume("held")
+    assert rt.snapshot()["n"] == 1
 
 
 def test_options_that_a_member_cannot_have(rt):
@@ -270,8 +306,6 @@ def test_options_that_a_member_cannot_have(rt):
         rt.gather([one, two])
     with pytest.raises(ab.UsageError, match="one snapshot"):
         rt.best_of([one, len])
-    with pytest.raises(ab.UsageError, match="Give race itself an id"):
-        rt.race([ab.task(len).options(id="member")])
 
 
 @ab.step

@@ -143,3 +143,9 @@ def test_a_worker_builds_it_once_and_exit_closes_it(tmp_path):
         resource(Client).used = True
     """
     assert run_script(tmp_path, source).splitlines() == ["([1], 1)", "([1, 2], 2)", "closed"]
+
+
+def test_a_factory_that_gives_a_coroutine_is_refused():
+    client = resource(lambda: asyncio.sleep(0))
+    with pytest.raises(UsageError, match="gave a coroutine"):
+        client.ask()

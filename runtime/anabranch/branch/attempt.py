@@ -13,7 +13,7 @@ from anabranch.branch.scope import Scope
 from anabranch.model.errors import UsageError
 from anabranch.model.messages import Guess
 from anabranch.model.proposal import Bound, Effect, Ending, Exists, Guards, Keys, Proposal
-from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Mismatch, Phantom, StepUse
+from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Claim, Mismatch, Phantom, StepUse
 from anabranch.model.values import large, operations
 from anabranch.state.views import Overlay, View, is_unmerged
 
@@ -46,6 +46,7 @@ class Attempt(Draft):
     uses = OnDemand(list[StepUse])
     occurrences = OnDemand(dict[bytes, int])
     exact = OnDemand(list[str])
+    claims = OnDemand(dict[str, Claim])
 
     causes: list[Mismatch] | None = None  # Set when it restarts itself as stale.
     family: Family | None = None
@@ -150,6 +151,7 @@ class Attempt(Draft):
             self.tags.update(dict.fromkeys(child.written(), tag))
         self.tags.update(child.tags)
         self.effects += child.effects
+        self.claims.update(child.claims)
         self.steps.update(dict.fromkeys(child.steps))
 
     def absorb_lawfully(self, child: Proposal, tag: str | None, *, exactly: bool) -> None:
@@ -227,3 +229,4 @@ class Attempt(Draft):
             proposal.blobs = large.reachable(proposal.writes.values(), self.staged.get)
         proposal.steps, proposal.effects = list(self.steps) or NO_ITEMS, self.effects or NO_ITEMS
         proposal.tags, proposal.exact = self.tags or NO_ENTRIES, self.exact or NO_ITEMS
+        proposal.claims = self.claims or NO_ENTRIES

@@ -21,6 +21,7 @@ from anabranch.model.outcome import Outcome
 from anabranch.model.proposal import Ending, Proposal
 from anabranch.model.records import Failure, Mismatch, Stored, Verdict
 from anabranch.model.task import Call, Options
+from anabranch.state.rebase import id_clashes
 from anabranch.state.views import Overlay, View
 
 if TYPE_CHECKING:
@@ -160,6 +161,10 @@ class Child(Handle[T_co]):
         parent, record = self.parent, self.launcher.record
         if record is not None and record.causes:  # It found itself stale, and gave up early.
             return self.proposal, record.causes, {}
+        if clashes := id_clashes(self.proposal, parent.claims):
+            known = parent.claims.keys() & self.proposal.claims.keys()
+            self.launcher.claimed = self.launcher.claimed | {id: parent.claims[id] for id in known}
+            return self.proposal, clashes, {}
         proposal, causes, changes = parent.scope.site.rules.settle(
             self.proposal, view, parent, may_overwrite, exactly=self.in_order
         )
@@ -172,7 +177,8 @@ class Child(Handle[T_co]):
     def _merge(self) -> None:
         """End it, or start its next attempt."""
         parent, proposal = self.parent, self.proposal
-        if self._call is None and not (proposal.written() or proposal.effects or proposal.contract):
+        only_read = not (proposal.written() or proposal.effects or proposal.claims)
+        if self._call is None and only_read and not proposal.contract:
             parent.observe_loosely(proposal)  # It is held, and takes effect at its snapshot.
             parent.steps.update(dict.fromkeys(proposal.steps))
             self.end(proposal.ending)
@@ -183,7 +189,7 @@ class Child(Handle[T_co]):
             parent.sync_keys(self.proposal_keys())
         proposal, causes, changes = self.check(parent.overlay, self._may_overwrite)
         for cause in causes:  # Or the coordinator would name whoever last merged the key.
-            cause.branch = parent.scope.id
+            cause.branch = cause.branch or parent.scope.id
         status = refusal(causes)
         if status == "stale" and self.may_replay(self.launcher.attempts):
             parent.sync()

@@ -13,8 +13,10 @@ from anabranch.branch.proviso import Proviso
 from anabranch.branch.scope import HeldScope
 from anabranch.client.handle import Handle
 from anabranch.client.waiting import Mode
+from anabranch.model import requests
 from anabranch.model.errors import LimitError, UsageError, reused_id_error
 from anabranch.model.limits import BRANCH_DEPTH_MAX
+from anabranch.model.records import Claim
 from anabranch.model.task import NO_OPTIONS, Call, Options
 
 _FORKS_ALWAYS_EXACT = 64
@@ -60,6 +62,8 @@ class Family:
             if self._looks_for_changes_in_place(options):
                 parent.sync()
             child: Child[Any] = Child(parent, id, options, call, after)
+            if options.id is not None and (claim := self._merged_before(options.id)):
+                child.launcher.claimed = {options.id: claim}
             self._children[id] = child
             child.start(stays_near=stays_near, watches=watches)
         return child
@@ -73,7 +77,7 @@ class Family:
         view, child.launcher.attempts = child.launcher.view, 1
         attempt = Attempt(HeldScope(parent.scope, child.id), view, view, 1)
         attempt.staged.update(parent.staged)
-        attempt.tag = parent.tag
+        attempt.tag, attempt.scope.claimed = parent.tag, parent.scope.claimed | parent.claims
         self._held.append(attempt)
         return child, attempt
 
@@ -106,14 +110,24 @@ class Family:
     def _namesake(self, id: str, options: Options, after: Child[Any] | None) -> Child[Any] | None:
         """The child that is running or has merged under this id."""
         same = self._children.get(id)
-        if same is None or (same.ended and not same.outcome().merged):
+        if same is None:
             return None
         assert options.id is not None
         if same.options.arguments != options.arguments:
             raise reused_id_error(options.id)
+        if same.ended and not same.outcome().merged:
+            return None
         if after is not None and same in after.unended_chain():
             raise UsageError(f"a cycle of after: {options.id!r} would wait for itself")
         return same
+
+    def _merged_before(self, id: str) -> Claim | None:
+        parent, scope = self._parent, self._parent.scope
+        if id == scope.root:
+            raise UsageError(f"a child cannot have the id of its own top-level branch, {id!r}")
+        claim = parent.claims.get(id) or scope.claimed.get(id)
+        claim = claim or scope.site.link.ask(requests.GetClaim(id), Claim)
+        return claim if claim and claim.verdict else None
 
     def _looks_for_changes_in_place(self, options: Options) -> bool:
         """That is rationed in a wide fan-out, where a child that misses one can be replayed."""

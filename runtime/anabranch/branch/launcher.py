@@ -10,10 +10,11 @@ from msgspec.structs import replace
 from anabranch.branch.attempt import Attempt, Outlook
 from anabranch.branch.order import Order, Stop
 from anabranch.client.waiting import Latch
+from anabranch.model.errors import reused_id_error
 from anabranch.model.failure import capture
 from anabranch.model.messages import Fork, Guess
 from anabranch.model.proposal import Ending, Proposal
-from anabranch.model.records import AttemptRecord, Failure, Stored
+from anabranch.model.records import AttemptRecord, Claim, Failure, Stored, Verdict
 from anabranch.model.task import NO_OPTIONS, Call
 from anabranch.state.rebase import any_key, rebase
 from anabranch.state.views import Overlay, View
@@ -51,6 +52,7 @@ class Launcher:
         self.finished: Latch = Latch()
         self._drafted = Latch()
         self._bases: dict[str, Stored] = {}
+        self.claimed = parent.scope.claimed  # Ids that it must not merge again, its own included.
 
     def run_after(self, before: Launcher) -> None:
         """Start on another child's draft, as soon as there is one."""
@@ -69,10 +71,13 @@ class Launcher:
             self.view, self.proposal = view, None
             if self.finished.is_set:
                 self.finished = Latch()
+            if claim := self.claimed.get(self._options.id or ""):
+                self.deliver(self._answer_from(claim), None)
+                return
             budgets = {**scope.budgets, self._id: budget} if budget else scope.budgets
             fork = Fork(
                 self._id, scope.root, scope.runs, scope.durable, scope.depth + 1, self.attempts,
-                Guess({}), self._bases.copy(), budgets,
+                Guess({}), self._bases.copy(), budgets, self.claimed,
             )  # fmt: skip
             truth = self._first_view if self.attempts == 1 else view
             order = Order(
@@ -83,11 +88,24 @@ class Launcher:
             if self._late:
                 self._time_out()
 
+    def _answer_from(self, claim: Claim) -> Proposal:
+        """Its id has merged, so it gives the same value and changes nothing."""
+        assert claim.verdict is not None
+        if claim.arguments != self._options.arguments:
+            return Proposal(
+                0, 0, ending=Ending("failed", capture(reused_id_error(claim.verdict.id)))
+            )
+        return Proposal(self.view.revision, self.view.epoch, value=claim.verdict.value)
+
     def deliver(self, proposal: Proposal, record: AttemptRecord | None) -> None:
         parent = self._parent
         with parent.scope.site.lock:
             if self.finished.is_set:
                 return
+            id = self._options.id
+            if id is not None and id not in self.claimed and proposal.ending is None:
+                verdict = Verdict(id, "committed", None, proposal.value)
+                proposal.claims = proposal.claims | {id: Claim(self._options.arguments, 0, verdict)}
             self.proposal, self.record, self.finished_at = proposal, record, time.monotonic()
             self._bases.update(proposal.bases)
             parent.staged.update(proposal.blobs)

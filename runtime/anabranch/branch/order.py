@@ -38,7 +38,7 @@ class Order:
     def begin(self, scope: Scope) -> Attempt:
         fork = self.fork
         scope.depth, scope.runs, scope.durable = fork.depth, fork.runs, fork.durable
-        scope.budgets, scope.bases = fork.budgets, fork.bases
+        scope.budgets, scope.bases, scope.claimed = fork.budgets, fork.bases, fork.claimed
         self.on_start()
         attempt = Attempt(scope, self.view, self.truth, fork.attempt)
         attempt.outlook, attempt.tag = self.outlook, self.options.tag

@@ -141,11 +141,6 @@ def _group(
     calls = [member.freeze() for member in members]
     if options.get("id") is not None:
         identity = digest_of([[member.args, member.kwargs] for member in members])
-    elif any(member.settings.get("id") for member in members):
-        raise UsageError(
-            "a member's id only names it within its group, so a rerun would merge it again. "
-            f"Give {fn.__name__} itself an id."
-        )
     else:
         identity = blake2b(b"".join(call.digest() for call in calls), digest_size=16).digest()
     group: Task[Any] = Task(fn, (pack_calls(calls), *extras), identity=identity)

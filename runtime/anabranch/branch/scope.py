@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from anabranch.client.waiting import Latch, Mode
 from anabranch.model import requests
-from anabranch.model.records import NO_ENTRIES, Cost, Mismatch, Stored
+from anabranch.model.records import NO_ENTRIES, Claim, Cost, Mismatch, Stored
 from anabranch.model.task import NO_OPTIONS, Options
 from anabranch.state.views import View
 
@@ -25,6 +25,7 @@ class Scope:
     durable = False  # Its root has a given id, so its steps go to disk.
     budgets: dict[str, Cost] = NO_ENTRIES  # Its own and its ancestors', by id.
     bases: dict[str, Stored] = NO_ENTRIES  # What its blind writes replace.
+    claimed: dict[str, Claim] = NO_ENTRIES  # Ids that are known to have merged into its ancestors.
     _memory: Memory | None = None
 
     def __init__(self, site: Site, id: str, root: str) -> None:

@@ -19,7 +19,7 @@ from anabranch.model.identity.imports import Imports
 from anabranch.model.records import add_cost
 from anabranch.model.shipping import code
 from anabranch.model.task import Call, freeze_arguments, pack_calls, thaw_arguments
-from anabranch.model.validation import check_settings
+from anabranch.model.validation import check_not_async, check_settings
 from anabranch.model.values import codec
 
 P = ParamSpec("P")
@@ -221,6 +221,7 @@ def step(
     for name, given in ("its function", fn), ("undo", undo), ("key", key):
         if given is not None and not callable(given):
             raise UsageError(f"ab.step: {name} must be callable, not {given!r:.80}")
+    check_not_async("ab.step", "key", key)
     if fn is None:
         return functools.partial(step, undo=undo, key=key, version=version)
     _, _, is_async = code.describe(fn)

@@ -76,6 +76,8 @@ def what_changed(cause: Cause) -> str:
             return f"the tag of {cause.key}, which its contract names, went from {seen} to {now}"
         case "revision":
             return f"{cause.key} went from {seen} to {now}, and its contract allows no change"
+        case "id":
+            return "the id of one of its children had merged elsewhere"
         case "value":
             return f"{cause.key} was {seen} and is now {now}"
 

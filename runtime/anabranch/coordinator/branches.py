@@ -184,6 +184,11 @@ class Branches:
         status: Status = "rebased" if phantoms else "committed"
         verdict = Verdict(task.id, status, revision, proposal.value, phantoms)
         self._end(task, verdict, attempt, changes, proposal.steps)
+        for id, claim in proposal.claims.items():
+            if id in self.live:
+                self.abort(self.live[id], "cancelled", _merged_within(task.id))
+            assert claim.verdict is not None
+            claim.verdict.revision, self._ledger.batch.claims[id] = revision, claim
         if proposal.effects:
             assert isinstance(task.message, Submit)
             self._outbox.add_effects(task, proposal.effects, task.message.span)
@@ -292,6 +297,10 @@ class Branches:
             for worker, message in held:
                 self.propose(worker, message)
             self.leases.grant(self.now)
+
+
+def _merged_within(parent: str) -> Failure:
+    return Failure("CancelledError", f"its id has merged meanwhile, as a child of {parent!r}.")
 
 
 def _fell(before: str) -> Failure:

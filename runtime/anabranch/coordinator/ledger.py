@@ -6,7 +6,7 @@ value and applied in one go, so the revisions are a serial order of the branches
 
 from __future__ import annotations
 
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
@@ -31,7 +31,7 @@ from anabranch.model.records import (
     StoredStep,
 )
 from anabranch.model.values import codec, operations
-from anabranch.state.rebase import CAUSES_MAX, no_key, rebase
+from anabranch.state.rebase import CAUSES_MAX, id_clashes, no_key, rebase
 
 # Who deleted a key is kept for this many keys, which is only needed to name a rival.
 _DELETIONS_KEPT = 10_000
@@ -105,6 +105,9 @@ class Ledger:
         causes, values = rebase(proposal, self.state, self.rules.terms, self, may_overwrite)
         if proposal.contract and (breaches := self._breaches(proposal)):
             causes = breaches + [cause for cause in causes if cause.kind != "write"]
+        if proposal.claims:
+            known = ChainMap(self.batch.claims, self.archive.claims(proposal.claims))
+            causes = id_clashes(proposal, known) or causes
         if causes:
             causes = self.name_rivals(causes)
             for digest in staged:

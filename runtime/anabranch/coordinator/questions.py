@@ -47,6 +47,8 @@ class Questions:
                 return self._revisions(question)
             case requests.Explain(branch):
                 return self._log.branch(branch)
+            case requests.GetClaim(id):
+                return self._log.claims([id]).get(id)
             case requests.NameRivals(causes):
                 return self._ledger.name_rivals(causes)
             case requests.GetTotals():

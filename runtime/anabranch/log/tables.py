@@ -108,7 +108,10 @@ class Table(Generic[T]):
                 (*last, *parameters),
             )
             for keys in _pages(sizes):
-                yield from self._fetch(database, self.key, keys, order)
+                rows = self._fetch(database, self.key, keys, order)
+                if len(rows) < len(keys):
+                    raise errors.damaged(database.location, f"rows of {self.name} cannot be found")
+                yield from rows
             if len(sizes) < limit:
                 return
             resume, last = f"{self.key} {beyond} ? AND ", (sizes[-1][0],)

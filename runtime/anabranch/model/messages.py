@@ -12,6 +12,7 @@ from zlib import crc32
 from anabranch.model.proposal import Proposal
 from anabranch.model.records import (
     AttemptRecord,
+    Claim,
     Cost,
     EffectRecord,
     Failure,
@@ -64,6 +65,7 @@ class Fork(Packed):
     guess: Guess
     bases: dict[str, Stored]
     budgets: dict[str, Cost]
+    claimed: dict[str, Claim] = {}  # Ids that have merged into its ancestors.
 
 
 # Between any peer and the coordinator, both ways.

@@ -52,6 +52,8 @@ class Cause:
         return cls(mismatch.kind, mismatch.key, seen, now, mismatch.revision, mismatch.branch)
 
     def __str__(self) -> str:
+        if self.kind == "id":
+            return f"the id {self.branch!r} of one of its children had merged elsewhere"
         subject = self.kind if self.key is None else f"{self.key!r} ({self.kind})"
         text = f"{subject} was {reprlib.repr(self.seen)} and is now {reprlib.repr(self.now)}"
         if self.branch is not None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import IntFlag
 from typing import Literal, TypeAlias
 
-from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Failure, Mismatch, Packed, Stored
+from anabranch.model.records import NO_ENTRIES, NO_ITEMS, Claim, Failure, Mismatch, Packed, Stored
 
 # A deferred operation on one key: its kind (see `operations`) and its encoded operand.
 Operation: TypeAlias = tuple[int, bytes]
@@ -87,6 +87,7 @@ class Proposal(Packed, array_like=False, omit_defaults=True):
     blobs: dict[bytes, bytes] = NO_ENTRIES
     tags: dict[str, str] = NO_ENTRIES  # For keys written by children with a tag of their own.
     exact: list[str] = NO_ITEMS  # Reads that `same` may not excuse.
+    claims: dict[str, Claim] = NO_ENTRIES  # The given ids of the children that merged into it.
     contract: int = 0
     phantoms: int = 0  # Those absorbed by amending it.
     ending: Ending | None = None
@@ -106,6 +107,6 @@ class Proposal(Packed, array_like=False, omit_defaults=True):
 
     def stands_alone(self, has_id: bool) -> bool:
         """Whether it takes effect at its own snapshot, whatever has merged since."""
-        if self.guessed or self.writes or self.operations:
+        if self.guessed or self.writes or self.operations or self.claims:
             return False
         return self.ending is not None or not (has_id or self.effects or self.contract)

@@ -17,7 +17,7 @@ Status: TypeAlias = Literal[
     "committed", "rebased", "stale", "conflict", "rejected", "failed", "cancelled"
 ]
 CauseKind: TypeAlias = Literal[
-    "value", "existence", "scan", "bound", "write", "rule", "epoch", "provenance", "revision"
+    "value", "existence", "scan", "bound", "write", "rule", "epoch", "provenance", "revision", "id"
 ]
 MERGED = frozenset({"committed", "rebased"})
 

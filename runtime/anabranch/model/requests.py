@@ -112,6 +112,10 @@ class Explain(Request):
     branch: str
 
 
+class GetClaim(Request):
+    id: str
+
+
 class NameRivals(Request):
     causes: list[Mismatch]
 
@@ -134,7 +138,7 @@ class Compact(Request):
 
 Question: TypeAlias = (
     Greet | IsUnused | Create | SetRules | Now | Pin | Read | Scan | Count | Fetch | Revisions
-    | Explain | NameRivals | GetTotals | GetEffects | RetryEffects | Compact
+    | Explain | GetClaim | NameRivals | GetTotals | GetEffects | RetryEffects | Compact
 )  # fmt: skip
 
 

@@ -7,7 +7,7 @@ branch. It compares stored values and never runs user code. Revisions and tags p
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from anabranch.model.proposal import Bound, Check, Exists, Keys, Operation, Proposal
-from anabranch.model.records import Mismatch, RuleTerms, Stored
+from anabranch.model.records import Claim, Mismatch, RuleTerms, Stored
 from anabranch.model.values import codec, operations
 from anabranch.model.values.large import Blobs
 from anabranch.state.views import View
@@ -144,3 +144,9 @@ def conflict_policy(rules: Sequence[RuleTerms], key: str) -> str:
     """Of the rules for this key that set `on_conflict`, the one with the longest prefix decides."""
     setting = [r for r in rules if r.on_conflict != "reject" and key.startswith(r.prefix)]
     return max(setting, key=lambda rule: len(rule.prefix)).on_conflict if setting else "reject"
+
+
+def id_clashes(proposal: Proposal, known: Mapping[str, Claim]) -> list[Mismatch]:
+    """The ids of its children that have meanwhile merged elsewhere."""
+    merged = (id for id in proposal.claims if id in known and known[id].verdict is not None)
+    return [Mismatch("id", None, branch=id) for id in merged]

@@ -33,7 +33,7 @@ _LEASE_SECONDS_MIN, _LEASE_SECONDS_MAX = 1.0, 900.0
 # A replay this short can share a lease with the rest of its worker.
 _BRIEF_SECONDS = 0.002
 _BRIEF_ATTEMPTS_MAX, _SHARED_LEASES_MAX = 8, 3
-_CONTRACT_CAUSES = ("epoch", "provenance", "revision")
+_UNSEEN_CAUSES = ("epoch", "provenance", "revision", "id")  # No rebase here would find these.
 
 
 class TopRun(Run):
@@ -337,7 +337,7 @@ class TopRun(Run):
         assert self._offer is not None
         self._on_truth = self._on_truth or not self._offer.written()
         self._contested |= {cause.key for cause in causes if cause.kind == "write"}
-        if any(cause.kind in _CONTRACT_CAUSES for cause in causes):
+        if any(cause.kind in _UNSEEN_CAUSES for cause in causes):
             self._breaches = causes
         elif self._refusals:
             self._set_back()

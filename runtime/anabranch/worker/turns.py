@@ -127,7 +127,7 @@ class Turns:
         for turn in freed.values():
             turn.holder = None
         for key, turn in freed.items():
-            while turn.holder is None and turn.waiting:
+            while turn.waiting and self._may_take(key, turn.waiting[0]):
                 successor = turn.waiting.pop(0)
                 if key in successor.wanted and self._acquire(successor):
                     woken.append(successor)
@@ -153,8 +153,11 @@ class Turns:
 
     def _may_take(self, key: str, run: TopRun) -> bool:
         holder = self._turns[key].holder if key in self._turns else None
-        # A younger branch behind a merge gate may be waiting for this very run.
-        return holder in (None, run) or (holder.follows is not None and holder.ticket > run.ticket)
+        if holder is None or holder is run:
+            return True
+        # A later branch behind a merge gate may be waiting for this very run.
+        is_earlier = run.ticket < holder.ticket or (run.in_lane and run.follows is None)
+        return holder.follows is not None and is_earlier
 
     def _take(self, key: str, run: TopRun) -> bool:
         if not self._may_take(key, run):

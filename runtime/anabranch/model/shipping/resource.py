@@ -140,8 +140,17 @@ def _target(proxy: Resource) -> Any:
     if (built := _built.get(token)) is None:
         with _building.setdefault(token, threading.RLock()):
             if (built := _built.get(token)) is None:
-                built = _built[token] = proxy._resource_factory(), _running_loop()
+                built = _built[token] = _build(proxy._resource_factory), _running_loop()
     return built[0]
+
+
+def _build(factory: Callable[[], object]) -> object:
+    if inspect.iscoroutine(built := factory()):
+        built.close()
+        raise UsageError(
+            "the factory of an `ab.resource` gave a coroutine. Build the object in plain code."
+        )
+    return built
 
 
 def _running_loop() -> AbstractEventLoop | None:
