@@ -112,12 +112,20 @@ class Turns:
         self._release(run)
 
     def expire(self) -> None:
-        now = monotonic()
+        now, hoarder = monotonic(), self._hoarder
+        if hoarder is not None and any(map(self._is_behind_a_gate, hoarder.wanted)):
+            self._release(hoarder)  # That gate may open only when it lets go.
         for turn in list(self._turns.values()):
             if turn.holder is not None and turn.waiting:
                 patience = max(_PATIENCE_SECONDS, 10 * turn.holder.habit.seconds)
                 if now - turn.since > patience:
                     self._release(turn.holder)
+
+    def _holder(self, key: str) -> TopRun | None:
+        return self._turns[key].holder if key in self._turns else None
+
+    def _is_behind_a_gate(self, key: str) -> bool:
+        return (holder := self._holder(key)) is not None and holder.follows is not None
 
     def _awaited(self, key: str) -> bool:
         return bool(self._turns[key].waiting)
@@ -152,12 +160,12 @@ class Turns:
         return True
 
     def _may_take(self, key: str, run: TopRun) -> bool:
-        holder = self._turns[key].holder if key in self._turns else None
+        holder = self._holder(key)
         if holder is None or holder is run:
             return True
         # A later branch behind a merge gate may be waiting for this very run.
         is_earlier = run.ticket < holder.ticket or (run.in_lane and run.follows is None)
-        return holder.follows is not None and is_earlier
+        return holder.follows is not None and (is_earlier or holder.follows == run.id)
 
     def _take(self, key: str, run: TopRun) -> bool:
         if not self._may_take(key, run):
@@ -173,7 +181,8 @@ class Turns:
         return True
 
     def _wait(self, key: str, run: TopRun) -> None:
-        insort(self._turns[key].waiting, run, key=attrgetter("ticket"))
+        if run not in (waiting := self._turns[key].waiting):
+            insort(waiting, run, key=attrgetter("ticket"))
 
 
 def _queued(run: TopRun, attempt: Attempt) -> dict[int, str]:
