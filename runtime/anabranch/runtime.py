@@ -48,7 +48,9 @@ class Runtime(Parent):
         self._release: Callable[[bool], None] | None = release
 
     def _start(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
-        return self._session.submit(call, after)
+        handle = self._session.submit(call, after)
+        self._session.make_way()
+        return handle
 
     @overload
     def run(self, fn: Task[T], /) -> T: ...

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import time
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
@@ -40,7 +39,6 @@ class Mapper:
             raise UsageError("an ordered map cannot take after=. Wait for that branch first.")
         self._lane = session.new_id() if ordered else None
         self._least_window = 2 * session.settings.concurrency
-        self._first_wave = session.settings.concurrency % _BREATHE_EVERY
         self._handles: list[Submitted[Any]] = []
         self._bytes = self._ended = self._told = self._wake_at = 0
         self._news = Latch()
@@ -89,10 +87,11 @@ class Mapper:
                 handle.on_end = self._count
             elif latch := handle._poll():  # An id that was submitted twice has one handle.
                 latch.subscribe(self._count)
+        self._session.make_way()
         self._handles.append(handle)
         self._bytes += len(call.arguments)
         count, big = len(self._handles), len(call.arguments) > _WINDOW_BYTES // _WINDOW_BRANCHES
-        return big or self._progress is not None or count % _BREATHE_EVERY == self._first_wave
+        return big or self._progress is not None or not count % _BREATHE_EVERY
 
     async def _make_room(self, mode: Mode) -> None:
         submitted = len(self._handles)
@@ -100,8 +99,6 @@ class Mapper:
         window = max(window, self._least_window)
         full = submitted - self._ended >= window
         await self._wait_for(submitted - window * 3 // 4 if full else 0, mode)
-        if submitted == self._first_wave:
-            time.sleep(0)  # Lets the link send these now, not after its wait for the interpreter.
         await mode.breathe()
 
     async def _wait_for(self, count: int, mode: Mode) -> None:

@@ -11,7 +11,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable
-from time import monotonic
+from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from anabranch.client.handle import Handle
@@ -39,6 +39,7 @@ _BUSY_SPACING_SECONDS = 0.01
 _IDLE_LINGER_SECONDS = 0.5
 _STRAGGLER_SECONDS = 3.0
 _RECENT_IDS_MAX = 10_000
+_FIRST_PAUSE, _PAUSE_EVERY, _PAUSE_SECONDS = 64, 256, 0.0001
 
 
 class Submitted(Handle[T_co]):
@@ -96,6 +97,7 @@ class Session:
         self._recent_ids: dict[str, bytes] = {}
         self._lost_workers: list[str] = []
         self._classes_version = -1
+        self._burst = 0  # Submissions since it last had nothing out.
         self._workers, self._checked_at = 0, monotonic()
         self._staffed = threading.Condition(self.lock)
         self._pools: dict[str, m.Staff] = {}
@@ -149,6 +151,12 @@ class Session:
             self.unfinished[handle.id] = handle
             self._post(handle)
         return handle
+
+    def make_way(self) -> None:
+        """Call it after a submission, without the lock. A loop of them would starve the link."""
+        self._burst = self._burst + 1 if len(self.unfinished) > 1 else 1
+        if self._burst % _PAUSE_EVERY == _FIRST_PAUSE:
+            sleep(_PAUSE_SECONDS)
 
     def hold(self) -> Submitted[Any]:
         with self.lock:
@@ -253,6 +261,7 @@ class Session:
         pins = self._pins.copy()
         self.link.post(m.Join(self.job, self.settings, heard, list(self.unfinished), pins))
         self._classes_version = -1
+        self._burst = 0  # Submissions since it last had nothing out.
         self.share_classes()
         for name in self._lost_workers[-100:]:
             self.link.post(m.WorkerLost(name))
