@@ -120,11 +120,12 @@ class Branches:
             heapq.heappush(self._deadlines, (task.deadline, task.age, task.id))
 
     def _time_out(self, task: Task) -> None:
+        task.deadline = None
         if not task.timed_on_guess:
             late = TimeoutError(f"branch {task.id!r} did not end within {task.options.timeout} s")
             self.abort(task, "failed", capture(late))
         elif task.worker is not None:  # The guess may be to blame, so it starts again in its turn.
-            task.deadline, task.worker.must_hear = None, True
+            task.worker.must_hear = True
             self.leases.release(task)
             recall(task)
             gates.start_in_turn(task)
