@@ -35,7 +35,7 @@ class Thrift:
                 run.worker.turns.catch_up(run, attempt)
         if key == self._spared:  # What changed is not this step's input, so restarting is idle.
             self._restarts_help = False
-            run.excuse_setback()
+            run.setbacks.excuse()
         self._spared = None
         if self._restarts_help and run.restarts_for_free(attempt):
             with attempt.lock, run.worker.lock:

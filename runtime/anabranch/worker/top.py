@@ -6,7 +6,6 @@ under the worker's lock whenever an attempt has finished or news has come.
 
 from __future__ import annotations
 
-import math
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -22,17 +21,12 @@ from anabranch.model.values import large
 from anabranch.state.rebase import moved, rebase
 from anabranch.state.views import Overlay, View
 from anabranch.worker.run import Run
+from anabranch.worker.setbacks import Setbacks
 from anabranch.worker.thrift import Thrift
 
 if TYPE_CHECKING:
     from anabranch.worker.worker import Worker
 
-# After this many setbacks a branch asks for a lease, under which it cannot lose again.
-_SETBACKS_MAX = 3
-_LEASE_SECONDS_MIN, _LEASE_SECONDS_MAX = 1.0, 900.0
-# A replay this short can share a lease with the rest of its worker.
-_BRIEF_SECONDS = 0.002
-_BRIEF_ATTEMPTS_MAX, _SHARED_LEASES_MAX = 8, 3
 _UNSEEN_CAUSES = ("epoch", "provenance", "revision", "id")  # No rebase here would find these.
 
 
@@ -56,6 +50,7 @@ class TopRun(Run):
     jumps_queues = False
 
     _thrift: Thrift | None = None
+    _setbacks: Setbacks | None = None
     _record: AttemptRecord
     _proposal: Proposal | None = None  # As the last attempt made it.
     _offer: Proposal | None = None  # The same, or as amended since.
@@ -65,10 +60,6 @@ class TopRun(Run):
     _last_output: object = None
     _contested: frozenset[str | None] = frozenset()  # Blind writes that the coordinator refused.
     _on_truth = _timed_apart = False
-    _leased = _awaits_lease = False
-    _setbacks = _refusals = _leases = 0
-    _brief = False
-    _longest, _last_seconds = 0.0, math.inf
 
     def __init__(self, worker: Worker, submit: m.Submit, code: Code) -> None:
         options = submit.options or NO_OPTIONS
@@ -97,7 +88,7 @@ class TopRun(Run):
                     self.idle = True
                     worker.pool.finish(self)
                     return
-                if self._brief and worker.pool.is_crowded(self):
+                if self._setbacks and self._setbacks.is_brief and worker.pool.is_crowded(self):
                     worker.pool.submit(self, first=True)
                     worker.pool.finish(self)
                     return
@@ -186,7 +177,7 @@ class TopRun(Run):
             causes = self._findings
         elif offer.ending is None and all(map(worker.rules.may_amend, causes)):
             if self._findings is not None:  # The state moved again while it was being amended.
-                self._set_back()
+                self.setbacks.add(self)
                 self._findings = None  # Or the wake-up with the lease would count as a setback too.
             self._amending = True
             return self._ready()
@@ -241,7 +232,7 @@ class TopRun(Run):
 
     def _propose(self, offer: Proposal, changes: dict[str, Stored]) -> bool:
         worker = self.worker
-        if self._setbacks >= _SETBACKS_MAX and not self._ready():
+        if self._setbacks is not None and not self._ready():
             return False
         self.proposed = self.merging = True
         self._findings = None
@@ -261,7 +252,7 @@ class TopRun(Run):
 
     def _end(self, ending: Ending) -> bool:
         self._proposal = self._offer = Proposal(0, 0, ending=ending)
-        self._setbacks = 0
+        self._setbacks = None
         return self._propose(self._offer, {})
 
     def _stale(self, causes: list[Mismatch]) -> bool:
@@ -274,59 +265,39 @@ class TopRun(Run):
         self.worker.link.post(m.Retried(self.ticket, record, self.bases))
         self._last_output = proposal and _output(proposal)
         self._proposal = self._offer = self._findings = None
-        seconds = record.ended - record.started
-        self._brief = min(seconds, self._last_seconds) < _BRIEF_SECONDS and proposal is not None
-        self._longest, self._last_seconds = max(self._longest, seconds), seconds
-        # A brief attempt that lost to another thread here has no need of the coordinator's help.
-        if self._refusals or not self._brief or self.attempts > _BRIEF_ATTEMPTS_MAX:
-            self._set_back()
-        self._refusals = 0
+        self.setbacks.went_stale(self, record.ended - record.started, proposal is not None)
         self._thrift = self._thrift or Thrift()
         self._thrift.went_stale(self, attempt, record)
         # Replays chain where their rivals are. Those that need every core move only to queue.
         key = causes[0].key if causes and self.code.kind not in self.worker.spread else None
         return not (key is not None and self.worker.sends_home(self, key)) and self._ready()
 
-    def _set_back(self) -> None:
-        if self.follows is None:  # Losing to its own predecessors is no starvation.
-            self._setbacks += 1
-            self._leased = False
+    @property
+    def setbacks(self) -> Setbacks:
+        self._setbacks = self._setbacks or Setbacks()
+        return self._setbacks
 
     def _ready(self) -> bool:
         """True, unless the branch has lost so often that it must now wait for a lease."""
-        if self._setbacks < _SETBACKS_MAX or self._leased:
+        if self._setbacks is None or not self._setbacks.call_for_a_lease:
             return True
         assert self.attempt is not None
-        attempt, self._leases = self.attempt, self._leases + 1
-        seen = self._offer or Proposal(0, 0, attempt.reads, checks=list(attempt.checks.values()))
-        keys = {
-            *seen.observed(),
-            *attempt.changes,
-            *(attempt.guards.reads if attempt.guards else ()),
-        }
-        prefixes = [""] if attempt.contract else seen.scanned()
-        brief = self._brief or self._offer is not None  # Amending is no replay.
-        shared = brief and self._leases <= _SHARED_LEASES_MAX and not self._on_truth
-        self._on_truth = self._on_truth or not shared
-        seconds = max(_LEASE_SECONDS_MIN, 3 * self._longest) * 2 ** min(self._leases - 1, 10)
-        wish = m.Reserve(
-            self.ticket, list(keys), prefixes, min(seconds, _LEASE_SECONDS_MAX), shared
-        )
+        wish = self._setbacks.ask(self.ticket, self.attempt, self._offer, self._on_truth)
+        self._on_truth, self.jumps_queues = not wish.shared, True
         self.worker.link.post(wish)
-        self._awaits_lease = self.jumps_queues = True
         self.worker.turns.leave(self)
         return False
 
     # News, from the coordinator or from another run. The lock is held.
 
     def wake(self) -> None:
-        waiting = self.proposed or self._awaits_lease
+        waiting = self.proposed or (self._setbacks is not None and self._setbacks.awaits_lease)
         if self.idle and not (self.aborted or waiting) and self._decide():
             self.idle = False
             self.worker.pool.submit(self, first=True)
 
     def granted(self) -> None:
-        self._awaits_lease, self._leased = False, True
+        self.setbacks.granted()
 
     def refused(self, causes: list[Mismatch]) -> None:
         """Call `wake` next, once the replica's head has been refreshed."""
@@ -339,9 +310,7 @@ class TopRun(Run):
         self._contested |= {cause.key for cause in causes if cause.kind == "write"}
         if any(cause.kind in _UNSEEN_CAUSES for cause in causes):
             self._breaches = causes
-        elif self._refusals:
-            self._set_back()
-        self._refusals += 1
+        self.setbacks.refused(self, is_stale=self._breaches is not None)
 
     def stop_merging(self) -> None:
         self.merging = False
@@ -395,9 +364,6 @@ class TopRun(Run):
         else:
             at_rest = not (self.memory.flying or self.worker.has_children_away(self.id))
         return at_rest and not self._on_truth
-
-    def excuse_setback(self) -> None:
-        self._setbacks = max(self._setbacks - 1, 0)
 
     def abort(self, at_once: bool = True) -> None:
         super().abort(at_once)
