@@ -1,9 +1,13 @@
+import signal
 from functools import partial
 
 import pytest
 
 import anabranch as ab
 from tests.support import Signals
+
+# A background shell has Ctrl-C ignored, which the programs that tests start would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(params=["inline", "local"])

@@ -1,7 +1,6 @@
 """Drivers to kill, and the actors' processes among one's own descendants."""
 
 import os
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -50,10 +49,8 @@ class Driver(psutil.Popen):
 
     def __init__(self, job, *args, **variables):
         script = f"""
-import signal
 from tests.support import Signals
 from {job.__module__} import {job.__name__} as job
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell has it ignored.
 job(*{args!r})
 """
         super().__init__(
