@@ -79,6 +79,25 @@ def test_repairs_on_unrelated_keys_of_an_ordered_map_overlap(signals):
         assert dict(rt.snapshot()) == {"a": 5, "b": 5}
 
 
+def test_a_queue_in_an_ordered_map_goes_on_from_drafts_behind_a_slow_item(signals):
+    @ab.step
+    def extend(text):
+        time.sleep(0.01)
+        signals.note(f"{len(text)}")
+        if text == "slow":
+            signals.wait(f"{7 * 50_000}")  # Passed only if all the items behind it get to pay.
+        return text + "." * 50_000  # Large values are passed on too.
+
+    def work(b, key):
+        b[key] = extend(b.get(key, ""))
+
+    with ab.open(address="inline", initial={"first": "slow", "warm": "up"}) as rt:
+        rt.map(work, ["warm"] * 16)
+        outcomes = rt.map(work, ["first", *"a" * 8], ordered=True)
+        assert all(outcome.merged for outcome in outcomes)
+        assert rt.snapshot()["a"] == "." * 8 * 50_000
+
+
 def test_a_queue_stays_whole_when_its_function_stops_needing_every_core():
     @ab.step
     def digest(text):

@@ -94,6 +94,7 @@ class Habit:
         self.contended = 0  # Runs to go until it is forgotten.
         self.guesses = False  # Whether a first attempt starts on this worker's unmerged writes.
         self.queued: frozenset[int] = frozenset()
+        self.ever_queued: frozenset[int] = frozenset()
         self._concurrency = concurrency
         self._cpu_samples: deque[float] = deque(maxlen=_CPU_SAMPLES)
         self._is_heavy = False
@@ -175,3 +176,4 @@ class Habit:
         queued = blame > 0 and place in self._written
         if queued != (place in self.queued):
             self.queued ^= {place}
+            self.ever_queued |= {place}

@@ -37,8 +37,8 @@ class TopRun(Run):
     merging = False  # That proposal is in the replica's head.
     follows: str | None = None  # Its merge gate is closed until this branch has ended.
     followers: tuple[TopRun, ...] = ()
-    guess: m.Guess | None = None  # The drafts of its predecessors through `after`.
-    in_lane = False
+    guess: m.Guess | None = None  # The drafts of its predecessors.
+    lane: str | None = None  # The ordered map that it is an item of.
     base: tuple[int, int] | None = None
 
     # Its place in queues.
@@ -71,7 +71,7 @@ class TopRun(Run):
             if options.budget is not None:
                 self.budgets = {self.id: options.budget}
         if submit.lane is not None or submit.follows is not None:
-            self.follows, self.in_lane = submit.follows, submit.lane is not None
+            self.follows, self.lane = submit.follows, submit.lane
 
     async def go(self, mode: Mode) -> None:
         worker = self.worker
@@ -133,7 +133,7 @@ class TopRun(Run):
         if self.options.timeout is not None:
             with self.worker.lock:
                 # In a loop it would not have started yet, so its clock must not run on.
-                self._timed_apart = self.in_lane and self.follows is not None
+                self._timed_apart = self.lane is not None and self.follows is not None
                 self.worker.link.post(m.Started(self.ticket, self._timed_apart))
 
     def peek(self) -> View:
@@ -193,7 +193,7 @@ class TopRun(Run):
         self._amending = False
         try:
             self._offer, self._findings, _ = self.worker.rules.settle(
-                self._proposal, view, self.attempt, self._may_overwrite, exactly=self.in_lane
+                self._proposal, view, self.attempt, self._may_overwrite, exactly=bool(self.lane)
             )
         except BaseException as error:
             self._offer = Proposal(0, 0, ending=Ending("failed", capture(error)))
@@ -216,19 +216,22 @@ class TopRun(Run):
     def _wait_at_gate(self, offer: Proposal) -> bool:
         """Repair it now if it is known to be stale, so that repairs on unrelated keys overlap."""
         assert self.attempt is not None
-        queues = self.in_lane and bool(self.habit.queued)
+        queues = self.lane is not None and bool(self.habit.queued)
         if not self._on_truth and (
             self.worker.turns.rejoin(self, self.attempt) if queues else self.guess is not None
         ):
             causes = moved(offer.reads, offer.checks, self.peek(), self.attempt)
             if causes:
                 return self._stale(causes)
+            if queues:
+                written = {} if offer.ending else self.attempt.changes
+                self.worker.turns.pass_on(self, self.attempt, written)
         self.worker.load_changed()
         return False
 
     @property
     def waits_in_lane(self) -> bool:
-        return self.in_lane and self.idle and self._offer is not None
+        return self.lane is not None and self.idle and self._offer is not None
 
     def _propose(self, offer: Proposal, changes: dict[str, Stored]) -> bool:
         worker = self.worker
@@ -331,9 +334,9 @@ class TopRun(Run):
     def opened(self) -> None:
         self.follows = self.guess = None
 
-    def redrafted(self, guess: m.Guess) -> None:
+    def redrafted(self, guess: m.Guess | None) -> None:
         self.guess = guess
-        for item in guess.blobs.items():
+        for item in guess.blobs.items() if guess else ():
             self.worker.blobs.put(*item)
         if self.idle and self._offer is not None and self._offer.ending is None and self.attempt:
             self.drafted(self.attempt)  # Its own successors inherit the news through it.
@@ -341,7 +344,7 @@ class TopRun(Run):
     # What the running attempt asks of its scope. The lock is not held.
 
     def drafted(self, attempt: Attempt) -> None:
-        if self.options.verify is not None or (self.follows is not None and not self.in_lane):
+        if self.options.verify is not None or (self.follows is not None and self.lane is None):
             with self.worker.lock:
                 self.worker.link.post(m.Drafted(self.ticket, attempt.as_guess()))
 

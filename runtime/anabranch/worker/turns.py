@@ -1,20 +1,23 @@
 """Queues on keys whose value feeds a paid call: one branch at a time reads, pays and proposes.
 
 A key's queue is on one worker, its *home*. A scan queues on its prefix. A branch that needs several
-turns waits until it can have them all. None of it is needed for safety.
+turns waits until it can have them all. An item of an ordered map that has to wait for its place
+lets the next item go on from its draft of the key. None of it is needed for safety.
 """
 
 from __future__ import annotations
 
 from bisect import insort
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from anabranch.branch.attempt import Attempt, Interrupt
+from anabranch.model.messages import Guess
 from anabranch.model.records import Stored
+from anabranch.model.values import large
 from anabranch.state.views import View
 from anabranch.worker.habits import families, is_scan, next_family, written_families
 
@@ -30,9 +33,20 @@ _PARKS_MAX = 6
 
 @dataclass(slots=True)
 class _Turn:
-    holder: TopRun | None = None
+    # Each holder builds on the draft of the one before. Only the last may lack one.
+    holders: dict[TopRun, Guess | None] = field(default_factory=dict)
     since: float = 0.0
     waiting: list[TopRun] = field(default_factory=list)
+
+    @property
+    def holder(self) -> TopRun | None:
+        return next(reversed(self.holders), None)
+
+    def draft_for(self, run: TopRun) -> Guess | None:
+        holder = self.holder
+        if holder is None or holder.lane != run.lane or holder.ticket > run.ticket:
+            return None
+        return self.holders[holder] if run.follows is not None else None
 
 
 class Turns:
@@ -99,6 +113,16 @@ class Turns:
         run.wanted = tuple(_queued(run, attempt).values())
         return self._acquire(run)
 
+    def pass_on(self, run: TopRun, attempt: Attempt, written: Mapping[str, Stored]) -> None:
+        """Only its place in an ordered map keeps this attempt from proposing."""
+        # With several keys, later items overtake earlier ones that have yet to find all of theirs.
+        queues = len(run.habit.ever_queued)
+        if queues == len(run.turns) == 1 and (key := run.turns[0]) in attempt.reads:
+            value = written.get(key, attempt.reads[key])
+            blobs = large.reachable([value], attempt.staged.get)
+            self._turns[key].holders[run] = Guess({key: value}, blobs)
+            self._serve(run.turns)
+
     def proposed(self, run: TopRun, written: Mapping[str, Stored]) -> None:
         """Others that waited for a key which it did not write after all have waited in vain."""
         assert run.attempt is not None
@@ -131,15 +155,20 @@ class Turns:
         return bool(self._turns[key].waiting)
 
     def _release(self, run: TopRun) -> None:
-        freed, run.turns, woken = {key: self._turns[key] for key in run.turns}, (), []
-        for turn in freed.values():
-            turn.holder = None
-        for key, turn in freed.items():
+        freed, run.turns = run.turns, ()
+        for key in freed:
+            del self._turns[key].holders[run]
+        self._serve(freed)
+
+    def _serve(self, keys: Iterable[str]) -> None:
+        woken = []
+        for key in keys:
+            turn = self._turns[key]
             while turn.waiting and self._may_take(key, turn.waiting[0]):
                 successor = turn.waiting.pop(0)
                 if key in successor.wanted and self._acquire(successor):
                     woken.append(successor)
-            if turn.holder is None:
+            if not turn.holders:
                 del self._turns[key]
         self._worker.wake(woken)
 
@@ -163,21 +192,30 @@ class Turns:
         holder = self._holder(key)
         if holder is None or holder is run:
             return True
+        turn = self._turns[key]
+        first = turn.waiting[0] if turn.waiting else run
+        if turn.draft_for(run) and (first.lane == run.lane or first.ticket > run.ticket):
+            return True
         # A later branch behind a merge gate may be waiting for this very run.
-        is_earlier = run.ticket < holder.ticket or (run.in_lane and run.follows is None)
+        is_earlier = run.ticket < holder.ticket or (run.lane is not None and run.follows is None)
         return holder.follows is not None and (is_earlier or holder.follows == run.id)
 
     def _take(self, key: str, run: TopRun) -> bool:
         if not self._may_take(key, run):
             return False
         turn = self._turns.setdefault(key, _Turn())
-        if (ousted := turn.holder) is not run:
-            turn.holder, turn.since = run, monotonic()
-            run.turns += (key,)
-            if ousted is not None:
-                ousted.turns = tuple(other for other in ousted.turns if other != key)
-                ousted.wanted += (key,)
-                self._wait(key, ousted)
+        if run in turn.holders and run.waits_in_lane:
+            return True
+        while turn.holder not in (None, run) and not turn.draft_for(run):
+            ousted, _ = turn.holders.popitem()
+            ousted.turns = tuple(other for other in ousted.turns if other != key)
+            ousted.wanted += (key,)
+            self._wait(key, ousted)
+        if run not in turn.holders:
+            run.turns, turn.since = (*run.turns, key), monotonic()
+            if run.lane is not None:
+                run.redrafted(turn.draft_for(run))
+        turn.holders[run] = None
         return True
 
     def _wait(self, key: str, run: TopRun) -> None:
