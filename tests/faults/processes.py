@@ -1,6 +1,7 @@
 """Drivers to kill, and the actors' processes among one's own descendants."""
 
 import os
+import signal
 import subprocess
 import sys
 from contextlib import suppress
