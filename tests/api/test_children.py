@@ -1,5 +1,8 @@
 """Options and contracts on children and on the members of groups."""
 
+import gc
+from functools import partial
+
 import pytest
 
 import anabranch as ab
@@ -24,6 +27,12 @@ def within(request, rt):
 
 def read(b):
     return b["k"]
+
+
+@ab.step
+def spend(n):
+    ab.charge(usd=1)
+    return n
 
 
 def summary(outcome):
@@ -212,18 +221,19 @@ def test_a_member_that_may_not_replay_runs_once(rt, signals, group, limit):
     assert (handle.outcome().status, signals.count("planned.reached")) == ("stale", 1)
 
 
-def test_a_racer_keeps_to_its_max_attempts(rt, signals):
+@pytest.mark.parametrize("most", [2, 3])
+def test_a_racer_keeps_to_its_max_attempts(rt, signals, most):
     def copy(b):
         b["copy"] = b.get("n")
         signals.note("read")
-        signals.wait("moved", min(signals.count("read"), 2))
+        signals.wait("moved", min(signals.count("read"), most))
 
-    handle = rt.race([ab.task(copy).options(max_attempts=2)])
-    for attempt in 1, 2:
+    handle = rt.race([ab.task(copy).options(max_attempts=most)])
+    for attempt in range(1, most + 1):
         signals.wait("read", attempt)
         rt.run(increment, "n")
         signals.note("moved")
-    assert (handle.outcome().status, signals.count("read")) == ("rejected", 2)
+    assert (handle.outcome().status, signals.count("read")) == ("rejected", most)
 
 
 def test_what_a_failed_member_saw_counts_though_others_are_flagged(rt, signals):
@@ -291,13 +301,117 @@ def test_rivals_for_a_child_s_id_merge_it_once(rt, signals):
     once = ab.task(count).options(id="rival")
     parents = [rt.submit(lambda b: b.submit(once).result()) for _ in range(2)]
     alone = rt.submit(once.options(verify=lambda b, _: signals.pause("held")))
+    follower = rt.submit(ab.task(put, "followed", True).options(after=alone))
     signals.reached("counted", 3)
     signals.resume("counted")
     assert sorted(handle.outcome().attempts for handle in parents) == [1, 2]
-    assert {cause.kind for handle in parents for cause in handle.outcome().causes} == {"id"}
-    assert alone.outcome().status == "cancelled"
+    winner, loser = sorted((handle.outcome() for handle in parents), key=lambda it: it.attempts)
+    [cause] = loser.causes
+    assert (cause.kind, cause.now, cause.branch) == ("id", "rival", winner.id)
+    assert alone.outcome().revision == cause.revision == winner.revision
+    assert follower.outcome().merged
     signals.resume("held")
     assert rt.snapshot()["n"] == 1
+
+
+def create(b):
+    if "made" in b:
+        raise KeyError("it exists")
+    b["made"] = spend(0)
+
+
+@pytest.fixture
+def ensure(request):
+    id = request.node.name
+
+    def ensure(b):
+        b.submit(ab.task(create).options(id=id)).result()
+        return b.get("made")
+
+    return ensure
+
+
+def test_an_id_that_merged_after_the_snapshot_shows_with_its_writes(rt, signals, ensure):
+    def late(b):
+        signals.pause("started")
+        return ensure(b)
+
+    handle = rt.submit(late)
+    signals.reached("started")
+    rt.run(ensure)
+    signals.resume("started")
+    assert handle.result() == 0
+
+
+def test_an_id_that_merged_into_an_ancestor_does_not_run_again(rt, within, ensure):
+    def count(b):
+        b.add("n", spend(1))
+
+    def once(b):
+        return b.submit(ab.task(count).options(id=f"{b['name']} count")).result()
+
+    def parent(b):
+        b["name"] = b.id
+        once(b)
+        b.submit(once).result()
+        return [ensure(b), b.submit(ensure).result(), b["n"]]
+
+    paid = rt.stats().steps_run
+    assert within(parent) == [0, 0, 1]
+    assert rt.stats().steps_run == paid + 2
+
+
+def test_a_child_s_failure_is_not_final_if_its_id_merges_first(rt, signals, ensure):
+    def follow(b):
+        try:
+            return ensure(b)
+        finally:
+            signals.note("tried")
+
+    first = rt.submit(ab.task(ensure).options(verify=lambda b, _: not signals.wait("tried")))
+    assert rt.run(ab.task(follow).options(after=first)) == 0
+
+
+def test_a_child_is_not_charged_for_a_sibling_whose_id_extends_its_own(within):
+    def parent(b):
+        doc = f"doc of {b.id}"
+        b.submit(ab.task(lambda b: spend(1)).options(id=f"{doc}/1")).result()
+        capped = ab.task(lambda b: spend(2)).options(id=doc, budget={"usd": 1})
+        return b.submit(capped).result()
+
+    assert within(parent) == 2
+
+
+@pytest.mark.parametrize("bind", [partial, lambda fn, n: lambda b, n=n: fn(b, n)])
+def test_children_keep_their_steps_when_their_list_shifts(rt, signals, bind):
+    def work(b, n):
+        b[f"out/{n}"] = spend(n)
+
+    def parent(b):
+        gc.collect()  # The children of the attempt before are gone, and their steps must not be.
+        for n in b.get("todo", [1, 2, 3]):
+            b.submit(bind(work, n=n)).result()
+        signals.pause("done")
+
+    paid, handle = rt.stats().steps_run, rt.submit(parent)
+    signals.reached("done")
+    rt.run(put, "todo", [2, 3])
+    signals.resume("done")
+    assert (handle.outcome().attempts, rt.stats().steps_run) == (2, paid + 3)
+
+
+def test_a_member_that_runs_out_of_time_on_a_guess_runs_again_in_its_turn(rt, signals):
+    def stuck_unless_set(b):
+        if "k" not in b:
+            signals.wait("never")
+        return b["k"]
+
+    hurried = ab.task(stuck_unless_set).options(timeout=1)
+    try:
+        assert isinstance(rt.gather([hurried]).outcome().error, TimeoutError)
+        assert rt.gather([ab.task(put, "k", 1), hurried]).result()[1] == 1
+    finally:
+        signals.note("never")
 
 
 def test_options_that_a_member_cannot_have(rt):
@@ -306,12 +420,6 @@ def test_options_that_a_member_cannot_have(rt):
         rt.gather([one, two])
     with pytest.raises(ab.UsageError, match="one snapshot"):
         rt.best_of([one, len])
-
-
-@ab.step
-def spend(n):
-    ab.charge(usd=1)
-    return n
 
 
 def test_each_member_keeps_to_its_own_options(rt, signals):

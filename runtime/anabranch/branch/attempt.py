@@ -47,6 +47,7 @@ class Attempt(Draft):
     occurrences = OnDemand(dict[bytes, int])
     exact = OnDemand(list[str])
     claims = OnDemand(dict[str, Claim])
+    ids = OnDemand(dict[str, bool])
 
     causes: list[Mismatch] | None = None  # Set when it restarts itself as stale.
     family: Family | None = None
@@ -124,10 +125,16 @@ class Attempt(Draft):
                         self.bound(key, limit, at_least, check.earlier)
         self.exact += child.exact
         self.contract |= child.contract
+        self._observe_ids(child)
 
     def observe_loosely(self, child: Proposal) -> None:
         """Depend on all that a child may have seen, if this attempt has written since it forked."""
         self._observe_view((*child.observed(), *child.bases), child.scanned())
+        self._observe_ids(child)
+
+    def _observe_ids(self, child: Proposal) -> None:
+        for id, had_merged in child.ids.items():
+            self.ids[id] = had_merged and self.ids.get(id, True)
 
     def _observe_view(self, keys: Iterable[str], prefixes: Iterable[str]) -> None:
         for key in keys:
@@ -220,6 +227,7 @@ class Attempt(Draft):
                 self._observe_view(proviso.read, proviso.scanned)
                 self.exact += proviso.read
         proposal.checks = list(self.checks.values()) or NO_ITEMS
+        proposal.ids = self.ids or NO_ENTRIES
         if proposal.ending is not None:
             return
         if deferred := self.operations:

@@ -20,7 +20,15 @@ from anabranch.model.outcome import Outcome
 from anabranch.model.proposal import Effect, Proposal
 from anabranch.model.records import AttemptRecord
 from anabranch.model.rules import encode_limit
-from anabranch.model.task import Call, Contract, Options, freeze_call, held_options, pack_calls
+from anabranch.model.task import (
+    Call,
+    Contract,
+    Options,
+    freeze_call,
+    held_options,
+    identified,
+    pack_calls,
+)
 from anabranch.model.validation import check_key
 from anabranch.model.values import codec, operations
 
@@ -178,6 +186,9 @@ class Branch(Parent, MutableMapping[str, Any]):
 
     def _start_watching(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
         return Family.of(self._open).spawn(call, after, watches=True)
+
+    def _identified(self, call: Call, fn: Callable[..., Any]) -> Call:
+        return identified(call, fn)
 
     def __repr__(self) -> str:
         return f"<Branch {self.id!r}, attempt {self.attempt} on revision {self.revision}>"

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from anabranch.branch.attempt import Attempt
-from anabranch.branch.fork_point import ForkPoint
+from anabranch.branch.fork_point import ForkPoint, first_change
 from anabranch.branch.launcher import CANCELLED, Launcher
 from anabranch.client.handle import Handle
 from anabranch.client.loop import on_shared_loop
@@ -162,8 +162,6 @@ class Child(Handle[T_co]):
         if record is not None and record.causes:  # It found itself stale, and gave up early.
             return self.proposal, record.causes, {}
         if clashes := id_clashes(self.proposal, parent.claims):
-            known = parent.claims.keys() & self.proposal.claims.keys()
-            self.launcher.claimed = self.launcher.claimed | {id: parent.claims[id] for id in known}
             return self.proposal, clashes, {}
         proposal, causes, changes = parent.scope.site.rules.settle(
             self.proposal, view, parent, may_overwrite, exactly=self.in_order
@@ -177,17 +175,20 @@ class Child(Handle[T_co]):
     def _merge(self) -> None:
         """End it, or start its next attempt."""
         parent, proposal = self.parent, self.proposal
-        only_read = not (proposal.written() or proposal.effects or proposal.claims)
+        only_read = not (proposal.written() or proposal.effects or proposal.ids)
         if self._call is None and only_read and not proposal.contract:
             parent.observe_loosely(proposal)  # It is held, and takes effect at its snapshot.
             parent.steps.update(dict.fromkeys(proposal.steps))
             self.end(proposal.ending)
             return
-        if proposal.contract:
+        if proposal.contract or self.launcher.timed_out:
             parent.sync()
         else:
             parent.sync_keys(self.proposal_keys())
         proposal, causes, changes = self.check(parent.overlay, self._may_overwrite)
+        if self.launcher.timed_out and self.may_replay(self.launcher.attempts):
+            # What it read is lost with it, so anything that has changed may be to blame.
+            causes = causes or first_change(self.launcher.view, parent.overlay)
         for cause in causes:  # Or the coordinator would name whoever last merged the key.
             cause.branch = cause.branch or parent.scope.id
         status = refusal(causes)
@@ -223,7 +224,6 @@ class Child(Handle[T_co]):
             verdict.status, verdict.failure = ending.status, ending.failure
             verdict.causes = self._causes + ending.causes
         self._outcome = Outcome(verdict, self.parent)
-        self.launcher.stop_clock()
         if self._span is not None:
             self._trace(verdict.status, ending.causes if ending else [], phantoms)
             self._span.end(verdict)

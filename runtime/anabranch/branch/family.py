@@ -27,6 +27,7 @@ logger = logging.getLogger("anabranch")
 class Family:
     def __init__(self, parent: Attempt) -> None:
         self._parent = parent
+        parent.scope.keep_memory()
         self.provisos: list[Proviso] = []
         self._children: dict[str, Child[Any]] = {}
         self._held: list[Attempt] = []  # Those in the parent's own hands.
@@ -57,7 +58,7 @@ class Family:
         with parent.lock:
             if options.id is None:
                 id = self._name_child(call.code.name, call.digest())
-            elif same := self._namesake(id := f"{parent.scope.id}/{options.id}", options, after):
+            elif same := self._namesake(id := self._name_by_id(options.id), options, after):
                 return same
             if self._looks_for_changes_in_place(options):
                 parent.sync()
@@ -106,6 +107,10 @@ class Family:
         """An id from parent, task and occurrence, so that a replay finds the child's steps."""
         self._occurrences[digest] += 1
         return f"{self._parent.scope.id}/{name}-{digest.hex()}-{self._occurrences[digest]}"
+
+    def _name_by_id(self, given: str) -> str:
+        """Without slashes, or it would pass for a descendant of a sibling."""
+        return f"{self._parent.scope.id}/{given.replace('%', '%25').replace('/', '%2F')}"
 
     def _namesake(self, id: str, options: Options, after: Child[Any] | None) -> Child[Any] | None:
         """The child that is running or has merged under this id."""

@@ -6,7 +6,6 @@ The coordinator answers the same for the shared state, since a child's contract 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import islice
 
 from anabranch.branch.attempt import Attempt
 from anabranch.client.remote import RemoteView
@@ -28,7 +27,7 @@ class ForkPoint:
     def breaches(self, proposal: Proposal, ran_on: View, now: View) -> list[Mismatch]:
         terms, causes = Term(proposal.contract), list[Mismatch]()
         if Term.REVISION in terms:
-            causes += islice(_changed(ran_on, now), 1)
+            causes += first_change(ran_on, now)
         if Term.PROVENANCE in terms:
             causes += self._retagged({*proposal.observed(), *proposal.written()})
         return causes
@@ -73,7 +72,8 @@ class ForkPoint:
         return None if stamp is None else stamp.tag
 
 
-def _changed(then: View, now: View) -> Iterator[Mismatch]:
+def first_change(then: View, now: View) -> list[Mismatch]:
     for key in unmerged(then) | unmerged(now):
         if then.get(key) != now.get(key):
-            yield Mismatch("revision", key, then.get(key), now.get(key))
+            return [Mismatch("revision", key, then.get(key), now.get(key))]
+    return []

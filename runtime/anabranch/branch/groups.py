@@ -82,7 +82,8 @@ def race(_: object, members: bytes, replays: bool) -> Any:
         live = _newest(attempt, [child], confirmed=True)
         _, causes, _ = child.check(live, no_key)
         status = refusal(causes)
-        replayable = status == "stale" and replays and child.may_replay(child.launcher.attempts)
+        runs = (attempt.number - 1) * _RACER_ATTEMPTS_MAX + child.launcher.attempts
+        replayable = status == "stale" and replays and child.may_replay(runs)
         if replayable and child.launcher.attempts < _RACER_ATTEMPTS_MAX:
             child.replay(causes, live)
             continue

@@ -32,6 +32,7 @@ class Launcher:
 
     attempts = 0
     started = False  # An attempt has left the queue.
+    timed_out = False  # The latest has. Each has its own clock, as it may have run on a bad guess.
     proposal: Proposal | None = None
     record: AttemptRecord | None = None
     finished_at = 0.0
@@ -40,7 +41,7 @@ class Launcher:
     _before: Launcher | None = None
     _stop: Stop | None = None
     _timer: threading.Timer | None = None
-    _dismissed = _late = False
+    _dismissed = False
 
     def __init__(self, parent: Attempt, id: str, call: Call | None, view: View) -> None:
         """Without a `call` the child is in its parent's hands, which `deliver` its proposal."""
@@ -52,7 +53,7 @@ class Launcher:
         self.finished: Latch = Latch()
         self._drafted = Latch()
         self._bases: dict[str, Stored] = {}
-        self.claimed = parent.scope.claimed  # Ids that it must not merge again, its own included.
+        self.claimed: dict[str, Claim] = {}  # Ids that it must not merge again, its own included.
 
     def run_after(self, before: Launcher) -> None:
         """Start on another child's draft, as soon as there is one."""
@@ -68,7 +69,8 @@ class Launcher:
                 self.dismiss(at_once=True)
                 return
             self.attempts += 1
-            self.view, self.proposal = view, None
+            self.view, self.proposal, self.timed_out, self._timer = view, None, False, None
+            self.claimed = self.claimed | scope.claimed | parent.claims
             if self.finished.is_set:
                 self.finished = Latch()
             if claim := self.claimed.get(self._options.id or ""):
@@ -85,8 +87,6 @@ class Launcher:
                 self._on_start, self._on_draft, self.deliver, self.outlook,
             )  # fmt: skip
             self._stop = scope.site.start_child(order)
-            if self._late:
-                self._time_out()
 
     def _answer_from(self, claim: Claim) -> Proposal:
         """Its id has merged, so it gives the same value and changes nothing."""
@@ -102,10 +102,10 @@ class Launcher:
         with parent.scope.site.lock:
             if self.finished.is_set:
                 return
-            id = self._options.id
-            if id is not None and id not in self.claimed and proposal.ending is None:
-                verdict = Verdict(id, "committed", None, proposal.value)
-                proposal.claims = proposal.claims | {id: Claim(self._options.arguments, 0, verdict)}
+            if self._timer is not None:
+                self._timer.cancel()
+            if self._options.id is not None:
+                self._claim(self._options.id, proposal)
             self.proposal, self.record, self.finished_at = proposal, record, time.monotonic()
             self._bases.update(proposal.bases)
             parent.staged.update(proposal.blobs)
@@ -113,6 +113,12 @@ class Launcher:
             self.finished.set()
             if proposal.ending is None and self.draft is None:
                 self._on_draft(Guess(self.writes()))
+
+    def _claim(self, id: str, proposal: Proposal) -> None:
+        proposal.ids = proposal.ids | {id: id in self.claimed}
+        if id not in self.claimed and proposal.ending is None:
+            verdict = Verdict(id, "committed", None, proposal.value)
+            proposal.claims = proposal.claims | {id: Claim(self._options.arguments, 0, verdict)}
 
     def writes(self) -> dict[str, Stored]:
         """What the finished attempt wrote, as it saw that itself."""
@@ -127,14 +133,10 @@ class Launcher:
         self._dismissed = True
         self._cut_short(CANCELLED, at_once)
 
-    def stop_clock(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-
     def _on_start(self) -> None:
         self.started = True
         if self._options.timeout is not None and self._timer is None:
-            self._timer = threading.Timer(self._options.timeout, self._time_out)
+            self._timer = threading.Timer(self._options.timeout, self._time_out, [self.attempts])
             self._timer.daemon = True
             self._timer.start()
 
@@ -144,10 +146,12 @@ class Launcher:
         self.draft = (inherited or {}) | guess.values
         self._drafted.set()
 
-    def _time_out(self) -> None:
-        self._late = True
+    def _time_out(self, attempt: int) -> None:
         late = TimeoutError(f"branch {self._id!r} did not end within {self._options.timeout} s")
-        self._cut_short(Ending("failed", capture(late)), at_once=True)
+        with self._parent.scope.site.lock:
+            if attempt == self.attempts and not self.finished.is_set:
+                self.timed_out = True
+                self._cut_short(Ending("failed", capture(late)), at_once=True)
 
     def _cut_short(self, ending: Ending, at_once: bool) -> None:
         if self._stop is not None and not self.finished.is_set:

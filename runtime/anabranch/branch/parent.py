@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeAlias, TypeVa
 from anabranch.branch import groups
 from anabranch.client.handle import Handle
 from anabranch.model.errors import UsageError
-from anabranch.model.task import Call, Task, TaskOptions, digest_of, freeze_call, pack_calls
+from anabranch.model.task import (
+    Call,
+    Task,
+    TaskOptions,
+    digest_of,
+    freeze_call,
+    identified,
+    pack_calls,
+)
 from anabranch.model.validation import check_settings
 
 if TYPE_CHECKING:
@@ -50,6 +58,10 @@ class Parent(ABC):
         """Start a group that must see this parent's changes while it runs."""
         return self._start(call, after)
 
+    def _identified(self, call: Call, fn: Callable[..., Any]) -> Call:
+        """Only a child is known by its call, so others skip the cost."""
+        return call
+
     @overload
     def submit(self, fn: Task[T], /) -> Handle[T]: ...
     @overload
@@ -61,10 +73,10 @@ class Parent(ABC):
     def submit(self, fn: Any, /, *args: Any, **kwargs: Any) -> Handle[Any]:
         """Run `fn(b, *args, **kwargs)`, or a task, on a worker, and merge it into this parent."""
         if not isinstance(fn, Task):
-            return self._start(freeze_call(fn, args, kwargs), None)
+            return self._start(self._identified(freeze_call(fn, args, kwargs), fn), None)
         if args or kwargs:
             raise UsageError("a task has its arguments already. Give them to ab.task(fn, ...).")
-        return self._start(fn.freeze(), fn.settings.get("after"))
+        return self._start(self._identified(fn.freeze(), fn.fn), fn.settings.get("after"))
 
     @overload
     def best_of(
@@ -138,7 +150,7 @@ def _group(
     members = [as_task(member) for member in tasks]
     if not members:
         raise UsageError(f"{fn.__name__} needs at least one task")
-    calls = [member.freeze() for member in members]
+    calls = [identified(member.freeze(), member.fn) for member in members]
     if options.get("id") is not None:
         identity = digest_of([[member.args, member.kwargs] for member in members])
     else:

@@ -37,6 +37,10 @@ class Scope:
             self._memory = self.site.memory_of(self.root, self.runs)
         return self._memory
 
+    def keep_memory(self) -> None:
+        """A memory lasts only while a scope holds it, and its children's end with the attempt."""
+        self._memory = self.memory
+
     def newest(self, attempt: Attempt, *, confirmed: bool) -> View:
         """The state that the attempt would merge into now; if `confirmed`, by asking."""
         return attempt.view

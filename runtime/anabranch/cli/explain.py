@@ -31,8 +31,8 @@ def explain(target: str, branch: str, as_json: bool) -> None:
         records = list(source.above_floor(source.reader.branch(check_key(branch, "branch id"))))
     if not records:
         raise UsageError(
-            f"the log has no branch {branch!r}. It has not ended yet, or was compacted away. "
-            "`anabranch log` lists ids."
+            f"the log has no branch {branch!r}. It has not ended yet, was compacted away, or is "
+            "a child. `anabranch log` lists ids."
         )
     story = explanation(records)
     if as_json:
@@ -88,7 +88,8 @@ def print_causes(causes: list[Cause]) -> None:
     for cause in causes:
         say(f"  cause  {what_changed(cause)}")
         if cause.branch is not None:
-            say("         changed by ", heading(cause.branch), f" in revision {cause.revision}")
+            place = "" if cause.revision is None else f" in revision {cause.revision}"
+            say("         changed by ", heading(cause.branch), place)
 
 
 def _print_ending(record: Record) -> None:

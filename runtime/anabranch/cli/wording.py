@@ -77,7 +77,7 @@ def what_changed(cause: Cause) -> str:
         case "revision":
             return f"{cause.key} went from {seen} to {now}, and its contract allows no change"
         case "id":
-            return "the id of one of its children had merged elsewhere"
+            return f"the id {now} of one of its children had merged elsewhere"
         case "value":
             return f"{cause.key} was {seen} and is now {now}"
 

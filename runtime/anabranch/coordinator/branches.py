@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Collection, Iterator
+from copy import copy
 
 from anabranch.coordinator import children, gates
 from anabranch.coordinator.accounts import Accounts
@@ -186,13 +187,22 @@ class Branches:
         verdict = Verdict(task.id, status, revision, proposal.value, phantoms)
         self._end(task, verdict, attempt, changes, proposal.steps)
         for id, claim in proposal.claims.items():
-            if id in self.live:
-                self.abort(self.live[id], "cancelled", _merged_within(task.id))
             assert claim.verdict is not None
-            claim.verdict.revision, self._ledger.batch.claims[id] = revision, claim
+            claim.verdict.revision, claim.within = revision, task.id
+            if id in self.live:
+                self._overtaken(self.live[id], claim)
+            self._ledger.batch.claims[id] = claim
         if proposal.effects:
             assert isinstance(task.message, Submit)
             self._outbox.add_effects(task, proposal.effects, task.message.span)
+
+    def _overtaken(self, task: Task, claim: Claim) -> None:
+        """Its id has just merged as another branch's child."""
+        assert claim.verdict is not None
+        if task.claim is not None and task.claim.arguments == claim.arguments:
+            self._cut_short(task, copy(claim.verdict))
+        else:
+            self.abort(task, "failed", capture(reused_id_error(task.id)))
 
     def _fail(self, task: Task, ending: Ending, attempt: AttemptRecord) -> None:
         attempt.causes = self._ledger.name_rivals(attempt.causes + ending.causes)
@@ -201,19 +211,21 @@ class Branches:
 
     def abort(self, task: Task, status: Status, failure: Failure) -> None:
         """End a branch without waiting for its worker."""
-        self._fell_with(self._cut_short(task, status, failure), task)
+        verdict = Verdict(task.id, status, None, failure=failure)
+        self._fell_with(self._cut_short(task, verdict), task)
 
     def _fell_with(self, followers: list[Task], first: Task) -> None:
         failure = _fell(first.id)
         while followers:
-            followers += self._cut_short(followers.pop(), "cancelled", failure)
+            task = followers.pop()
+            followers += self._cut_short(task, Verdict(task.id, "cancelled", None, failure=failure))
 
-    def _cut_short(self, task: Task, status: Status, failure: Failure) -> list[Task]:
+    def _cut_short(self, task: Task, verdict: Verdict) -> list[Task]:
         attempt = None
         if task.worker is not None:
             task.worker.must_hear = True
             attempt = AttemptRecord(task.oldest, self.now, self.now)
-        return self._end(task, Verdict(task.id, status, None, failure=failure), attempt, [], [])
+        return self._end(task, verdict, attempt, [], [])
 
     def _end(
         self,
@@ -298,10 +310,6 @@ class Branches:
             for worker, message in held:
                 self.propose(worker, message)
             self.leases.grant(self.now)
-
-
-def _merged_within(parent: str) -> Failure:
-    return Failure("CancelledError", f"its id has merged meanwhile, as a child of {parent!r}.")
 
 
 def _fell(before: str) -> Failure:

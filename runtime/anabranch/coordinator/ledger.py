@@ -105,8 +105,8 @@ class Ledger:
         causes, values = rebase(proposal, self.state, self.rules.terms, self, may_overwrite)
         if proposal.contract and (breaches := self._breaches(proposal)):
             causes = breaches + [cause for cause in causes if cause.kind != "write"]
-        if proposal.claims:
-            known = ChainMap(self.batch.claims, self.archive.claims(proposal.claims))
+        if proposal.ids:
+            known = ChainMap(self.batch.claims, self.archive.claims(proposal.ids))
             causes = id_clashes(proposal, known) or causes
         if causes:
             causes = self.name_rivals(causes)

@@ -53,9 +53,10 @@ class Cause:
 
     def __str__(self) -> str:
         if self.kind == "id":
-            return f"the id {self.branch!r} of one of its children had merged elsewhere"
-        subject = self.kind if self.key is None else f"{self.key!r} ({self.kind})"
-        text = f"{subject} was {reprlib.repr(self.seen)} and is now {reprlib.repr(self.now)}"
+            text = f"the id {self.now!r} of one of its children had merged elsewhere"
+        else:
+            subject = self.kind if self.key is None else f"{self.key!r} ({self.kind})"
+            text = f"{subject} was {reprlib.repr(self.seen)} and is now {reprlib.repr(self.now)}"
         if self.branch is not None:
             text += f", changed by branch {self.branch!r}"
         return text if self.revision is None else f"{text} in revision {self.revision}"

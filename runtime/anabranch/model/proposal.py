@@ -88,6 +88,7 @@ class Proposal(Packed, array_like=False, omit_defaults=True):
     tags: dict[str, str] = NO_ENTRIES  # For keys written by children with a tag of their own.
     exact: list[str] = NO_ITEMS  # Reads that `same` may not excuse.
     claims: dict[str, Claim] = NO_ENTRIES  # The given ids of the children that merged into it.
+    ids: dict[str, bool] = NO_ENTRIES  # For each id given to a child, whether it had merged before.
     contract: int = 0
     phantoms: int = 0  # Those absorbed by amending it.
     ending: Ending | None = None
@@ -107,6 +108,6 @@ class Proposal(Packed, array_like=False, omit_defaults=True):
 
     def stands_alone(self, has_id: bool) -> bool:
         """Whether it takes effect at its own snapshot, whatever has merged since."""
-        if self.guessed or self.writes or self.operations or self.claims:
+        if self.guessed or self.writes or self.operations or self.ids:
             return False
         return self.ending is not None or not (has_id or self.effects or self.contract)

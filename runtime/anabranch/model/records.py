@@ -160,6 +160,7 @@ class Claim(Packed):
     arguments: bytes  # A digest.
     runs: int  # How often it has ended unmerged.
     verdict: Verdict | None = None  # Set once it has merged.
+    within: str | None = None  # The top-level branch, if it merged as a child.
 
 
 class StepRecord(Packed):

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import blake2b
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Unpack
 
 import msgspec
@@ -87,6 +90,19 @@ class Call(Packed):
 
 def freeze_call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     return Call(code.pack(fn), freeze_arguments(args, kwargs))
+
+
+def identified(call: Call, fn: Callable[..., Any]) -> Call:
+    """A child's call, whose identity counts a partial's arguments and a lambda's defaults too."""
+    bound: tuple[object, ...] = ()
+    if isinstance(fn, partial):
+        bound = fn.args, fn.keywords
+    elif isinstance(fn, FunctionType) and "<" in fn.__qualname__:
+        bound = fn.__defaults__, fn.__kwdefaults__
+    if any(bound):
+        with suppress(fingerprint.Incomparable):
+            call.identity = call.arguments + fingerprint.digest(bound)
+    return call
 
 
 def freeze_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:

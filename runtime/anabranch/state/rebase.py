@@ -148,5 +148,8 @@ def conflict_policy(rules: Sequence[RuleTerms], key: str) -> str:
 
 def id_clashes(proposal: Proposal, known: Mapping[str, Claim]) -> list[Mismatch]:
     """The ids of its children that have meanwhile merged elsewhere."""
-    merged = (id for id in proposal.claims if id in known and known[id].verdict is not None)
-    return [Mismatch("id", None, branch=id) for id in merged]
+    return [
+        Mismatch("id", None, None, codec.encode(id), claim.verdict.revision, claim.within or id)
+        for id, had_merged in proposal.ids.items()
+        if not had_merged and (claim := known.get(id)) and claim.verdict
+    ]
