@@ -261,7 +261,6 @@ class Session:
         pins = self._pins.copy()
         self.link.post(m.Join(self.job, self.settings, heard, list(self.unfinished), pins))
         self._classes_version = -1
-        self._burst = 0  # Submissions since it last had nothing out.
         self.share_classes()
         for name in self._lost_workers[-100:]:
             self.link.post(m.WorkerLost(name))
