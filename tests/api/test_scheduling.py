@@ -1,5 +1,6 @@
 """The scheduler, by what it pays and replays. Its speed is measured in tests/benchmarks."""
 
+import random
 import threading
 import time
 
@@ -96,6 +97,22 @@ def test_a_queue_in_an_ordered_map_goes_on_from_drafts_behind_a_slow_item(signal
         outcomes = rt.map(work, ["first", *"a" * 8], ordered=True)
         assert all(outcome.merged for outcome in outcomes)
         assert rt.snapshot()["a"] == "." * 8 * 50_000
+
+
+def test_an_ordered_map_whose_items_move_between_workers_ends():
+    def busy_edit(b, pause):
+        began = time.thread_time()
+        while time.thread_time() - began < 0.01:  # Enough to be spread, and then sent home.
+            pass
+        time.sleep(pause)
+        edit(b, "a")
+
+    for seed in range(8):
+        pauses = random.Random(seed).choices([0, 0, 0.005, 0.02], k=16)
+        with ab.open(address="inline", workers=2) as rt:
+            for pause in pauses[:4]:
+                rt.submit(busy_edit, pause)
+            assert all(it.merged for it in rt.map(busy_edit, pauses[4:], ordered=True))
 
 
 def test_a_queue_stays_whole_when_its_function_stops_needing_every_core():

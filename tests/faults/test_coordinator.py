@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
@@ -12,7 +13,7 @@ import ray
 import anabranch as ab
 from tests.faults.processes import coordinator, kill
 from tests.faults.work import assert_each_once, booking, order, slow_notice, submit_orders
-from tests.support import increment, put
+from tests.support import PATIENCE, increment, put, until
 
 open_on_ray = partial(ab.open, address="local", workers=1)
 
@@ -140,3 +141,98 @@ def test_a_log_that_cannot_be_made_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ab.LogError, match="cannot create the log"):
         open_on_ray(tmp_path / "file" / "state.db")
+
+
+@ab.step
+def slow_call(signals, item):
+    signals.pause("call")
+
+
+def calling(b, signals, item):
+    slow_call(signals, item)
+    b[f"called/{item}"] = True
+
+
+def test_calls_under_way_are_not_paid_again_after_a_restart(signals):
+    with open_on_ray(workers=2) as rt:
+        for item in range(8):
+            rt.submit(calling, signals, item)
+        signals.reached("call", 8)
+        kill(coordinator())
+        for _ in range(4):  # These start after the eight have started again.
+            rt.submit(lambda b: signals.pause("call"))
+        signals.reached("call", 12)
+        rt.run(put, "k", 1)
+        signals.resume("call")
+    assert signals.count("call.reached") == 12
+
+
+@ab.step
+def dollar(item):
+    ab.charge(usd=1)
+
+
+def spending(b, signals, item):
+    dollar(item)
+    signals.pause("spent")
+
+
+def test_a_budget_survives_the_coordinator(signals):
+    with open_on_ray(budget={"usd": 2}) as rt:
+        handles = [rt.submit(spending, signals, item) for item in range(2)]
+        until(lambda: rt.stats().spent == {"usd": 2})
+        kill(coordinator())
+        signals.resume("spent")
+        assert all(handle.outcome().merged for handle in handles)
+        with pytest.raises(ab.BudgetError):
+            rt.run(spending, signals, 2)
+
+
+@pytest.mark.parametrize("quitter", [0, 1])
+def test_a_job_that_quits_leaves_a_shared_id_to_the_other(quitter, signals):
+    jobs = [open_on_ray(name="quitting") for _ in range(2)]
+    handles = []
+    for rt in jobs:
+        handles += submit_orders(rt, signals, [0], "gate")
+        rt.run(put, "admitted", True)
+    with pytest.raises(ZeroDivisionError), jobs[quitter]:
+        raise ZeroDivisionError
+    signals.resume("gate")
+    status = handles[1 - quitter].outcome().status
+    jobs[1 - quitter].shutdown()
+    assert status in ("committed", "rebased")
+
+
+def write_last(b, signals, item):
+    b["last"] = item
+    signals.pause(f"item{item}")
+
+
+def test_an_ordered_item_may_overwrite_a_predecessor_that_another_job_ran(signals):
+    first, second = (open_on_ray(name="lanes") for _ in range(2))
+    task = ab.task(write_last, signals)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(first.map, task, [0], ordered=True, id="m")
+        signals.reached("item0")
+        longer = pool.submit(second.map, task, [0, 1], ordered=True, id="m")
+        signals.reached("item1")
+        signals.resume("item0")
+        signals.resume("item1")
+    last = second.snapshot()["last"]
+    first.close()
+    second.shutdown()
+    assert [outcome.merged for outcome in longer.result()] == [True, True]
+    assert last == 1
+
+
+def test_a_restart_breaks_the_epoch_contract_of_a_running_branch(signals):
+    task = ab.task(write_last, signals, 0).options(contract=ab.Contract(epoch=True))
+    with open_on_ray() as rt:
+        handles = [rt.submit(task), rt.submit(task.options(on_stale="report"))]
+        signals.reached("item0", 2)
+        kill(coordinator())
+        reported = handles[1].outcome(PATIENCE)
+        signals.resume("item0")
+        replayed = handles[0].outcome()
+    assert (reported.status, replayed.merged, replayed.attempts) == ("stale", True, 2)
+    assert [cause.kind for cause in reported.causes + replayed.causes] == ["epoch"] * 2

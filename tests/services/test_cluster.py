@@ -337,3 +337,14 @@ def test_a_wrong_database_url_is_named_promptly_and_no_password_shows(
     assert logs
     shown += [*capfd.readouterr(), *(path.read_text(errors="replace") for path in logs)]
     assert not [text for text in shown if postgres.password in text]
+
+
+def test_an_idle_job_takes_its_log_again_after_a_database_restart(postgres):
+    url = postgres.new_database()
+    with ab.open(url, address="inline") as rt:
+        epoch = rt.snapshot().epoch
+        postgres.restart()
+        until(lambda: rt.snapshot().epoch > epoch)
+        with pytest.raises(ab.LogError, match="in use"):
+            ab.open(url, address="inline")
+        assert rt.run(increment, "count") == 1

@@ -97,10 +97,6 @@ class Child(Handle[T_co]):
                 view = Overlay(view, after.launcher.draft or {})
             return view, parent.staged.copy()
 
-    def may_replay(self, attempts: int) -> bool:
-        most = self.options.max_attempts
-        return self.options.replays and (most is None or attempts < most)
-
     def replay(self, causes: list[Mismatch], view: View) -> None:
         self._causes += causes
         self._trace("stale", causes)
@@ -186,13 +182,13 @@ class Child(Handle[T_co]):
         else:
             parent.sync_keys(self.proposal_keys())
         proposal, causes, changes = self.check(parent.overlay, self._may_overwrite)
-        if self.launcher.timed_out and self.may_replay(self.launcher.attempts):
+        if self.launcher.timed_out and self.options.may_replay(self.launcher.attempts):
             # What it read is lost with it, so anything that has changed may be to blame.
             causes = causes or first_change(self.launcher.view, parent.overlay)
         for cause in causes:  # Or the coordinator would name whoever last merged the key.
             cause.branch = cause.branch or parent.scope.id
         status = refusal(causes)
-        if status == "stale" and self.may_replay(self.launcher.attempts):
+        if status == "stale" and self.options.may_replay(self.launcher.attempts):
             parent.sync()
             self._forked = ForkPoint(parent)
             self.replay(causes, self._forked.view)

@@ -50,7 +50,9 @@ def best_of(
     for child in reversed(children):  # Usually the last to finish, so one wait is enough.
         if not child.launcher.finished.is_set:
             _wait(attempt, child.launcher.finished)
-    replayable = [child for child in children if replays and child.may_replay(attempt.number)]
+    replayable = [
+        child for child in children if replays and child.options.may_replay(attempt.number)
+    ]
     live = _newest(attempt, children, confirmed=critic is not None or replayable != children)
     causes = {child: child.check(live, any_key)[1] for child in children}
     doomed = [child for child in replayable if causes[child]]
@@ -83,7 +85,7 @@ def race(_: object, members: bytes, replays: bool) -> Any:
         _, causes, _ = child.check(live, no_key)
         status = refusal(causes)
         runs = (attempt.number - 1) * _RACER_ATTEMPTS_MAX + child.launcher.attempts
-        replayable = status == "stale" and replays and child.may_replay(runs)
+        replayable = status == "stale" and replays and child.options.may_replay(runs)
         if replayable and child.launcher.attempts < _RACER_ATTEMPTS_MAX:
             child.replay(causes, live)
             continue

@@ -13,9 +13,14 @@ class Memory:
         self.root = root
         self.steps: dict[bytes, StepRecord] = {}
         self.flying: dict[bytes, Latch] = {}  # Calls under way, which a replay joins.
+        self.stopped: dict[str, bool] = {}  # Children that were cut short: whether they ran here.
         self.order = 0
         self._spent: dict[str, Cost] = {}  # By scope.
         self._by_name: dict[tuple[str, str], list[StepRecord]] = {}
+
+    @property
+    def may_be_calling(self) -> bool:
+        return bool(self.flying) or not all(self.stopped.values())
 
     def learn(self, steps: Iterable[StepRecord]) -> None:
         for step in steps:

@@ -153,6 +153,8 @@ def _group(
     calls = [identified(member.freeze(), member.fn) for member in members]
     if options.get("id") is not None:
         identity = digest_of([[member.args, member.kwargs] for member in members])
+    elif fn is groups.gather:
+        identity = b"gather"  # If a replay changes the list, those that stay keep their steps.
     else:
         identity = blake2b(b"".join(call.digest() for call in calls), digest_size=16).digest()
     group: Task[Any] = Task(fn, (pack_calls(calls), *extras), identity=identity)

@@ -38,7 +38,7 @@ class Scope:
         return self._memory
 
     def keep_memory(self) -> None:
-        """A memory lasts only while a scope holds it, and its children's end with the attempt."""
+        """A memory lasts only while a scope holds it, and those that filled it may end first."""
         self._memory = self.memory
 
     def newest(self, attempt: Attempt, *, confirmed: bool) -> View:

@@ -67,7 +67,7 @@ class Mapper:
         except BaseException as error:
             if not isinstance(error, Exception):  # Interrupted or cancelled.
                 for handle in self._handles:
-                    handle.cancel()
+                    self._session.cancel(handle, leaving=True)
             raise
         return [handle.outcome() for handle in self._handles]
 

@@ -64,7 +64,7 @@ class Submitted(Handle[T_co]):
         self._after: Submitted[Any] | None = None
         self._latch: Latch | None = None
         self._span: BranchSpan | None = None
-        self._cancelled = False
+        self._cancelled: m.Cancel | None = None
         self.on_end: Callable[[], None] | None = None
 
     def cancel(self) -> None:
@@ -166,17 +166,17 @@ class Session:
             self._post(handle)
         return handle
 
-    def cancel(self, handle: Submitted[Any]) -> None:
+    def cancel(self, handle: Submitted[Any], *, leaving: bool = False) -> None:
         with self.lock:
             if handle._outcome is None and not handle._cancelled:
-                handle._cancelled = True
-                self.link.post(m.Cancel(handle.id))
+                handle._cancelled = m.Cancel(handle.id, leaving)
+                self.link.post(handle._cancelled)
 
     def cancel_all(self, *, held_only: bool) -> None:
         with self.lock:
             for handle in list(self.unfinished.values()):
                 if not held_only or handle._submit is None:
-                    self.cancel(handle)
+                    self.cancel(handle, leaving=True)
 
     def all_ended(self) -> Latch:
         with self.lock:
@@ -259,7 +259,8 @@ class Session:
     def connected(self) -> None:
         heard = self.link.heard if self.joined.is_set else None
         pins = self._pins.copy()
-        self.link.post(m.Join(self.job, self.settings, heard, list(self.unfinished), pins))
+        unfinished = list(self.unfinished)
+        self.link.post(m.Join(self.job, self.settings, heard, unfinished, pins, self._workers))
         self._classes_version = -1
         self.share_classes()
         for name in self._lost_workers[-100:]:
@@ -267,7 +268,7 @@ class Session:
         for handle in self.unfinished.values():
             self._post(handle)
             if handle._cancelled:
-                self.link.post(m.Cancel(handle.id))
+                self.link.post(handle._cancelled)
         if self._leave is not None:
             self.link.post(self._leave)
 

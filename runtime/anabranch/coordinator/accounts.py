@@ -16,6 +16,7 @@ from anabranch.model.records import (
     Failure,
     Record,
     StepRecord,
+    StepUse,
     StoredStep,
     Verdict,
     add_cost,
@@ -38,13 +39,18 @@ class Accounts:
         is_news = not message.again or (message.receipt and known is None)
         if is_news:
             self._totals.steps_run += 1
-            self._ledger.head_changed = self._ledger.head_changed or root is None
+            self._ledger.head_changed |= root is None or bool(
+                step.cost
+            )  # A crash must not undo it.
             for total in self._totals.spent, job.spent, peer.reported:
                 add_cost(total, step.cost)
             if step.cost and job.settings.budget:
                 self._spenders.add(job)
             if known is not None or root is None:
                 add_cost(self._totals.wasted, (known or step).cost)
+            if root is not None:
+                root.unlisted = root.unlisted or []
+                root.unlisted.append(step)
         if root is not None and (is_news or known is None):
             self._keep(root, step, peer, durable=bool(message.receipt))
         elif root is None and message.receipt:
@@ -60,7 +66,9 @@ class Accounts:
             owner = None if root.claim else root.job.name
             self._ledger.batch.steps[root.id, step.key] = StoredStep(step, owner)
         # A replay may run a child on another worker than the one where it made this call.
-        told = {sender, None}
+        # The sender may lack it too, if the call outlived its child or an earlier run of an id.
+        outlived = root.stopped is not None or (root.claim and root.claim.runs)
+        told: set[Peer | None] = {None} if outlived else {sender, None}
         for task in (root, *(root.children or ())):
             if task.worker not in told and task.worker is not None:
                 told.add(task.worker)
@@ -112,6 +120,16 @@ class Accounts:
                 self.count_end(record)
                 self._outbox.add_undos(branch, [each.step for each in stored], job)
                 self._ledger.batch.steps.update({(branch, each.step.key): None for each in stored})
+
+    def list_paid_calls(self, task: Task, attempt: AttemptRecord) -> None:
+        """Add those that nobody reported, as they were parked, cut short, lost or discarded."""
+        listed = Counter((it.name, *it.cost.items()) for it in attempt.steps if not it.reused)
+        missing = []
+        for step in task.unlisted or ():
+            listed[call := (step.name, *step.cost.items())] -= 1
+            if listed[call] < 0:
+                missing.append(StepUse(step.name, False, step.cost))
+        attempt.steps, task.unlisted = missing + attempt.steps, None
 
     def count_attempt(self, attempt: AttemptRecord) -> None:
         totals = self._totals

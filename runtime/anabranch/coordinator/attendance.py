@@ -23,6 +23,8 @@ WORKER_SILENCE_SECONDS = 30.0
 DEDICATED_SILENCE_SECONDS = 1800.0
 # A longer gap between ticks means that it was the coordinator that stood still.
 _STALL_SECONDS = 2.0
+# How long a restart waits for a job's workers, which say what they were in the middle of.
+_MUSTER_SECONDS = 2.0
 
 DEATHS_MAX = 5
 
@@ -68,7 +70,7 @@ class Attendance:
             job = Job(greeting.job, now, greeting.settings)
             stored = head.jobs.setdefault(job.name, JobRecord(head.batch, head.revision))
             job.heard = stored.heard if greeting.heard is None else greeting.heard
-            job.spent = stored.spent
+            job.spent, job.muster = stored.spent, (greeting.workers, now + _MUSTER_SECONDS)
             self.jobs[job.name] = self.peers[job.name] = job
             if job.settings.resume_effects:
                 self._outbox.adopt(job, head.jobs.keys() - {job.name})
@@ -98,6 +100,11 @@ class Attendance:
             self._lose(earlier, deaths=0)
         worker = self.peers[name] = Worker(name, now, job, greeting.pool)
         job.workers.append(worker)
+        job.calling |= {id: worker for id in greeting.calling if id in job.tasks}
+        for id, epoch in greeting.epochs.items():
+            task = job.tasks.get(id)
+            if task and task.worker is None and epoch != self._ledger.head.epoch:
+                self._branches.outlived_epoch(task, epoch)
         worker.outbox.append(m.Welcome(self._ledger.rules, job.settings.concurrency))
         if job.classes is not None:
             worker.outbox.append(m.Classes(job.classes))

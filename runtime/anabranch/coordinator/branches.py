@@ -19,7 +19,7 @@ from anabranch.coordinator.outbox import Outbox
 from anabranch.coordinator.roster import Job, Task, Worker
 from anabranch.model.errors import reused_id_error
 from anabranch.model.failure import capture
-from anabranch.model.messages import Propose, Refused, Retried, Submit
+from anabranch.model.messages import Propose, Refused, Submit
 from anabranch.model.proposal import Ending, Proposal
 from anabranch.model.records import (
     MERGED,
@@ -29,6 +29,7 @@ from anabranch.model.records import (
     Failure,
     Record,
     Status,
+    Stored,
     StoredStep,
     Verdict,
 )
@@ -82,7 +83,7 @@ class Branches:
                 if submit.lane is not None:
                     gates.keep_place(task, job, submit.lane)
             return
-        task.message, task.code = submit, code
+        task.message, task.code, submit.age = submit, code, task.age
         if options is not None:
             task.options = options
             if options.id is not None:
@@ -131,11 +132,21 @@ class Branches:
             recall(task)
             gates.start_in_turn(task)
 
-    def retried(self, task: Task, message: Retried) -> None:
-        attempt = message.attempt
+    def outlived_epoch(self, task: Task, epoch: int) -> None:
+        """A restart cut short an attempt whose contract names the epoch."""
+        attempt = AttemptRecord(task.oldest, self.now, self.now)
+        attempt.causes = [self._ledger.epoch_moved(epoch)]
+        if task.options.may_replay(len(task.attempts) + 1):
+            self.retried(task, attempt, {})
+        else:
+            self._fail(task, Ending("stale"), attempt)
+
+    def retried(self, task: Task, attempt: AttemptRecord, bases: dict[str, Stored]) -> None:
         attempt.causes = self._ledger.name_rivals(attempt.causes)
+        if task.unlisted:
+            self._accounts.list_paid_calls(task, attempt)
         task.attempts += (attempt,)
-        task.bases = message.bases
+        task.bases = bases
         self._accounts.count_attempt(attempt)
         if self.judged is not None:
             self.judged.append((task.id, attempt, None))
@@ -239,6 +250,8 @@ class Branches:
         attempts = [*task.attempts]
         if attempt is not None:
             attempts.append(attempt)
+            if task.unlisted:
+                self._accounts.list_paid_calls(task, attempt)
             if attempt.steps or attempt.causes or attempt.identical:
                 self._accounts.count_attempt(attempt)
             if self.judged is not None:

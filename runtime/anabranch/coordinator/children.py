@@ -20,6 +20,8 @@ def spawn(root: Task, requester: Peer, submit: Submit, code: Code) -> None:
     if root.children is None:
         root.children = set()
     root.children.add(child)
+    if root.stopped and submit.fork and (worker := root.stopped.pop(submit.fork.id, None)):
+        root.job.calling[child.id] = worker
     enqueue(child, first=True)
 
 
@@ -35,7 +37,11 @@ def finish(child: Task, proposal: Proposal, attempt: AttemptRecord | None) -> No
 def drop_all(children: Iterable[Task]) -> None:
     for child in list(children):
         if child.worker is not None:
+            assert child.root is not None and isinstance(child.message, Submit)
+            assert child.message.fork is not None
             child.worker.must_hear = True
+            child.root.stopped = child.root.stopped or {}
+            child.root.stopped[child.message.fork.id] = child.worker
         _drop(child)
 
 

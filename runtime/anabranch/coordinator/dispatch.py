@@ -55,7 +55,9 @@ def dispatch(job: Job, now: float) -> None:
         if pool:
             _dispatch_dedicated(job, pool, queue, now)
         elif queue and (workers := general_workers(job)):
-            _dispatch_general(job, queue, workers)
+            expected, deadline = job.muster
+            if len(workers) >= expected or now > deadline:
+                _dispatch_general(job, queue, workers)
 
 
 def _dispatch_general(job: Job, queue: deque[Task], workers: list[Worker]) -> None:
@@ -64,7 +66,9 @@ def _dispatch_general(job: Job, queue: deque[Task], workers: list[Worker]) -> No
         task = queue[0]
         if not task.ended:
             pace = job.paces.get(task.code.kind) if task.code else None
-            if task.requester is not None:
+            if job.calling and (caller := job.calling.pop(task.id, None)) and caller in workers:
+                worker, room = caller, math.inf
+            elif task.requester is not None:
                 others = [worker for worker in workers if worker is not task.requester]
                 worker, room = min(others or workers, key=_backlog), math.inf
             elif isinstance(task.message, Submit) and task.message.base is not None:

@@ -31,6 +31,7 @@ def keep_place(task: Task, job: Job, lane: str) -> None:
         stand_in = Task(task.id, job, task.age, task.oldest)
         join_lane(stand_in, lane)
         job.stand_ins[task.id] = stand_in
+        job.joined.add((lane, task.id))
 
 
 def give_up_place(job: Job, id: str) -> None:

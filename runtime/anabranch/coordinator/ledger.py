@@ -218,12 +218,14 @@ class Ledger:
                 cause.revision, cause.branch, cause.span = rival.revision, rival.branch, rival.span
         return causes
 
+    def epoch_moved(self, seen: int) -> Mismatch:
+        return Mismatch("epoch", None, codec.encode(seen), codec.encode(self.head.epoch))
+
     def _breaches(self, proposal: Proposal) -> list[Mismatch]:
         terms, head = Term(proposal.contract), self.head
         causes = []
         if Term.EPOCH in terms and proposal.epoch != head.epoch:
-            seen, now = codec.encode(proposal.epoch), codec.encode(head.epoch)
-            causes.append(Mismatch("epoch", None, seen, now))
+            causes.append(self.epoch_moved(proposal.epoch))
         last = head.last_change
         if Term.REVISION in terms and last and (last.revision or 0) > proposal.base:
             causes.append(last)
@@ -245,7 +247,9 @@ class Ledger:
             rival, ancestry = changer(stamp), task.ancestry
             while ancestry is not None and ancestry[0] != rival.branch:
                 ancestry = ancestry[1]
-            return ancestry is not None or (task.lane is not None and rival.lane == task.lane)
+            if ancestry is not None or task.lane is None:
+                return ancestry is not None
+            return rival.lane == task.lane or (task.lane, rival.branch) in task.job.joined
 
         return changed_by_predecessor
 

@@ -82,8 +82,11 @@ class Machine:
         match message:
             case m.Hold(id) if id not in self.branches.live:
                 self.branches.hold(job, id)
-            case m.Cancel(id) if id in self.branches.live:
-                self.branches.abort(self.branches.live[id], "cancelled", _CANCELLED)
+            case m.Cancel(id, leaving) if id in self.branches.live:
+                task = self.branches.live[id]
+                # Another job that gave this id keeps it. `Leave` hands it over.
+                if not (leaving and (task.joiners or task.job is not job)):
+                    self.branches.abort(task, "cancelled", _CANCELLED)
             case m.Classes(shipment):
                 job.classes = shipment
                 for worker in job.workers:
@@ -122,7 +125,7 @@ class Machine:
     def _about_task(self, worker: Worker, task: Task, message: m.Upward, now: float) -> None:
         match message:
             case m.Retried():
-                self.branches.retried(task, message)
+                self.branches.retried(task, message.attempt, message.bases)
             case m.Started() if task.requester is not None:
                 task.requester.outbox.append(m.ChildStarted(task.id))
             case m.Started(on_guess=on_guess):

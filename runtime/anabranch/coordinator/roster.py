@@ -44,11 +44,14 @@ class Job(Peer):
         self.queues: dict[str, deque[Task]] = {"": deque()}  # By pool.
         self.workers: list[Worker] = []
         self.lost_workers: set[str] = set()
+        self.muster = (0, 0.0)  # After a restart: how many workers to wait for, and until when.
+        self.calling: dict[str, Worker] = {}  # By queued task: where a step of it may be under way.
         self.pools: dict[str, dict[str, float]] = {}  # The resources that each one's workers hold.
         self.staffed: dict[str, int] = {}
         self.paces: dict[str, Pace] = {}
         self.lanes: dict[str, Task] = {}  # The last live branch of each ordered map.
         self.stand_ins: dict[str, Task] = {}  # In its lanes, for ids that another job runs.
+        self.joined: set[tuple[str, str]] = set()  # Each stand-in's lane and id, past ones too.
         self.verdicts: list[Verdict] = []
         self.fallen: dict[str, int] = {}  # Unmerged branches that it has not heard of, by batch.
         self.pins: dict[int, int] = {}
@@ -101,6 +104,7 @@ class Task(Struct, eq=False):
     # What earlier dispatches left behind.
     steps: dict[bytes, StepRecord] | None = None
     written_off: frozenset[bytes] = frozenset()  # Steps that an earlier run counted as wasted.
+    unlisted: list[StepRecord] | None = None  # Paid for, and in no attempt's record yet.
     attempts: tuple[AttemptRecord, ...] = ()
     bases: dict[str, Stored] | None = None
     claim: Claim | None = None
@@ -118,3 +122,4 @@ class Task(Struct, eq=False):
     root: Task | None = None
     requester: Peer | None = None
     children: set[Task] | None = None
+    stopped: dict[str, Worker] | None = None  # Where children were cut short, perhaps in a call.

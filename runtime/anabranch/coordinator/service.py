@@ -21,7 +21,7 @@ from anabranch import telemetry
 from anabranch.coordinator.machine import Machine
 from anabranch.coordinator.questions import Questions
 from anabranch.coordinator.switchboard import Connection, Switchboard
-from anabranch.log import Log, LogUnreachable, open_log
+from anabranch.log import Log, LogUnreachable, is_url, open_log
 from anabranch.model import requests
 from anabranch.model.errors import AnabranchError, LogError, OutcomeUnknownError
 from anabranch.model.failure import capture
@@ -30,6 +30,7 @@ from anabranch.model.records import Batch, Failure, Totals
 _POLL_SECONDS = 1.0
 _TICK_SECONDS = 0.02
 _REOPEN_SECONDS = 0.25
+_CONFIRM_SECONDS = 0.25
 _GIVE_WAY_SECONDS = 0.005
 _WRITING = (requests.Create, requests.SetRules, requests.RetryEffects, requests.Compact)
 
@@ -65,6 +66,7 @@ class CoordinatorService:
         self._failure: Failure | None = None  # Why it stopped. Only a new job restarts it.
         self._unreachable: Failure | None = None
         self._has_served = False
+        self._confirmed_at = 0.0
         self._totals = Totals()  # They outlive the machine, for the last export of metrics.
         self._closed = threading.Event()
         self._telemetry = telemetry.start("coordinator", settings.tracing)
@@ -129,12 +131,20 @@ class CoordinatorService:
                 except OutcomeUnknownError as error:
                     caller.error = error
             if tick:
+                self._keep_hold(log)
                 board.machine.tick(now)
             board.flush(now)
             if log.wants_checkpoint:
                 log.checkpoint(board.machine.ledger.state.cells_from)
         except Exception as error:
             self._stop(error)
+
+    def _keep_hold(self, log: Log) -> None:
+        """A database that restarts frees the log's lock, and only a query would tell of that."""
+        now = time.monotonic()
+        if now - self._confirmed_at > _CONFIRM_SECONDS and is_url(self._settings.log):
+            self._confirmed_at = now
+            log.confirm()
 
     def _commit(self, batch: Batch) -> None:
         assert self._log is not None and self._board is not None

@@ -80,6 +80,10 @@ class Log(LogReader):
         self.close()
         return Log(self._target(), self._holder, durable=self._durable, again=True)
 
+    def confirm(self) -> None:
+        """Raises if the log is out of reach or has passed on."""
+        self._holder.confirm(self._database)
+
     def create(
         self, values: Mapping[str, bytes], blobs: Mapping[bytes, bytes], rules: RuleBook
     ) -> None:

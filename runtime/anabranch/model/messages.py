@@ -94,6 +94,7 @@ class Submit(Message, tag="s"):
     base: tuple[int, int] | None = None  # The revision and epoch to run on, if not the newest.
     fork: Fork | None = None
     doomed: bool = False  # The driver has heard that the branch it follows did not merge.
+    age: int = 0  # Lower is older. Unlike its ticket, it stays the same when the branch moves.
 
 
 class StepDone(Message, tag="t"):
@@ -122,6 +123,7 @@ class ChildDrafted(Message):
 
 class Cancel(Message):
     id: str
+    leaving: bool = False  # Its job is closing, so another that gave the same id keeps it.
 
 
 # From a driver.
@@ -142,6 +144,7 @@ class Join(Message):
     heard: int | None  # On a second connection: the last batch whose verdicts it has.
     unfinished: list[str]
     pins: dict[int, int]
+    workers: int = 0  # How many general workers it had.
 
 
 class Hold(Message):
@@ -205,6 +208,8 @@ class Enlist(Message):
 
     job: str
     pool: str
+    calling: list[str] = []  # Branches with a step under way here, which a replay here joins.
+    epochs: dict[str, int] = {}  # For those that it ran whose contract names the epoch.
 
 
 class Load(Message):

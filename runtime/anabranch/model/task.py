@@ -71,6 +71,9 @@ class Options(Packed):
     verify: Code | None = None
     resources: dict[str, float] | None = None
 
+    def may_replay(self, attempts: int) -> bool:
+        return self.replays and (self.max_attempts is None or attempts < self.max_attempts)
+
 
 NO_OPTIONS = Options()
 

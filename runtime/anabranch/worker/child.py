@@ -19,6 +19,7 @@ class ChildRun(Run):
         call, fork = order.call, order.fork
         super().__init__(worker, fork.id, fork.root, call.code, call.arguments, order.options)
         self._order, self.span = order, order.span
+        self.runs = fork.runs  # It names its memory, which is filled before the attempt begins.
 
     async def go(self, mode: Mode) -> None:
         order, worker = self._order, self.worker

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -26,7 +27,22 @@ class Nursery:
         self.by_root: dict[str, set[ChildRun]] = {}  # Those beside their parents.
         self._movable = 0
 
-    def keeps(self, order: Order) -> bool:
+    def place(self, order: Order, send_away: Callable[[Order], Stop]) -> Stop:
+        """One that was cut short goes where it was, since its calls may still be under way."""
+        fork = order.fork
+        stopped = self._worker.memory_of(fork.root, fork.runs).stopped
+        stays = stopped.pop(fork.id, None)
+        if stays is None or order.outlook or order.options.resources:
+            stays = self._keeps(order)
+        stop = self._start(order) if stays else send_away(order)
+
+        def cut_short(at_once: bool) -> None:
+            stopped[fork.id] = stays
+            stop(at_once)
+
+        return cut_short
+
+    def _keeps(self, order: Order) -> bool:
         worker = self._worker
         if order.options.resources:
             return False
@@ -40,7 +56,7 @@ class Nursery:
         self._movable += 1
         return self._movable % workers == 1
 
-    def start(self, order: Order) -> Stop:
+    def _start(self, order: Order) -> Stop:
         worker = self._worker
         run = ChildRun(worker, order)
         self.by_root.setdefault(run.root, set()).add(run)
@@ -68,7 +84,9 @@ class Nursery:
 
         call, staged = Call(code, submit.arguments, submit.options), fork.guess.blobs
         order = Order(call, fork, view, view, staged, submit.span, False, start, draft, report)
-        return ChildRun(worker, order)
+        run = ChildRun(worker, order)
+        run.keep_memory()
+        return run
 
     def abort_all(self, root: str, at_once: bool) -> None:
         for run in list(self.by_root.get(root, ())):

@@ -64,7 +64,7 @@ class TopRun(Run):
     def __init__(self, worker: Worker, submit: m.Submit, code: Code) -> None:
         options = submit.options or NO_OPTIONS
         super().__init__(worker, submit.id, submit.id, code, submit.arguments, options)
-        self.ticket, self.span = submit.ticket, submit.span
+        self.ticket, self.age, self.span = submit.ticket, submit.age, submit.span
         if submit.options is not None:
             self.durable, self.base = options.id is not None, submit.base
             self._on_truth = bool(options.contract)  # A guess that fails must not break it.
@@ -128,7 +128,7 @@ class TopRun(Run):
         return view
 
     def _keep_limits(self) -> None:
-        if not self._may_replay(self.attempts + 1):
+        if not self.options.may_replay(self.attempts + 1):
             self._on_truth = True  # A guess that fails must not cost it its last attempt.
         if self.options.timeout is not None:
             with self.worker.lock:
@@ -146,10 +146,6 @@ class TopRun(Run):
         if not self._on_truth:
             self.worker.replica.borrow()
         return self.peek()
-
-    def _may_replay(self, attempts: int) -> bool:
-        most = self.options.max_attempts
-        return self.options.replays and (most is None or attempts < most)
 
     def _decide(self) -> bool:
         """Take the branch as far as it goes without user code. True if that must run next."""
@@ -262,7 +258,7 @@ class TopRun(Run):
         attempt, proposal, record = self.attempt, self._proposal, self._record
         assert attempt is not None
         self._breaches = None
-        if not self._may_replay(self.attempts):
+        if not self.options.may_replay(self.attempts):
             return self._end(Ending("stale", causes=causes))
         record.causes = causes
         self.worker.link.post(m.Retried(self.ticket, record, self.bases))
@@ -273,6 +269,8 @@ class TopRun(Run):
         self._thrift.went_stale(self, attempt, record)
         # Replays chain where their rivals are. Those that need every core move only to queue.
         key = causes[0].key if causes and self.code.kind not in self.worker.spread else None
+        if self._memory is not None and self._memory.may_be_calling:
+            key = None  # Only from here can its replay join the calls that are under way.
         return not (key is not None and self.worker.sends_home(self, key)) and self._ready()
 
     @property

@@ -44,7 +44,7 @@ class _Turn:
 
     def draft_for(self, run: TopRun) -> Guess | None:
         holder = self.holder
-        if holder is None or holder.lane != run.lane or holder.ticket > run.ticket:
+        if holder is None or holder.lane != run.lane or holder.age > run.age:
             return None
         return self.holders[holder] if run.follows is not None else None
 
@@ -194,11 +194,12 @@ class Turns:
             return True
         turn = self._turns[key]
         first = turn.waiting[0] if turn.waiting else run
-        if turn.draft_for(run) and (first.lane == run.lane or first.ticket > run.ticket):
+        if turn.draft_for(run) and (first.lane == run.lane or first.age > run.age):
             return True
-        # A later branch behind a merge gate may be waiting for this very run.
-        is_earlier = run.ticket < holder.ticket or (run.lane is not None and run.follows is None)
-        return holder.follows is not None and (is_earlier or holder.follows == run.id)
+        # A later branch behind a merge gate may be waiting for this very run. No two can oust each
+        # other, since one is the older, and one without a gate is never ousted.
+        is_earlier = run.age < holder.age or (run.lane is not None and run.follows is None)
+        return holder.follows is not None and is_earlier
 
     def _take(self, key: str, run: TopRun) -> bool:
         if not self._may_take(key, run):
@@ -220,7 +221,7 @@ class Turns:
 
     def _wait(self, key: str, run: TopRun) -> None:
         if run not in (waiting := self._turns[key].waiting):
-            insort(waiting, run, key=attrgetter("ticket"))
+            insort(waiting, run, key=attrgetter("age"))
 
 
 def _queued(run: TopRun, attempt: Attempt) -> dict[int, str]:

@@ -18,6 +18,7 @@ from anabranch.model import messages as m
 from anabranch.model import requests
 from anabranch.model.errors import AnabranchError
 from anabranch.model.hosting import Endpoint
+from anabranch.model.proposal import Term
 from anabranch.model.records import Stored
 from anabranch.model.shipping import classes
 from anabranch.model.shipping.resource import close_resources
@@ -69,6 +70,7 @@ class Worker(Site):
         self._to_wake: deque[TopRun] = deque()
         self._resume: m.Resume | None = None
         self._load: m.Load | None = None
+        self._epochs: dict[str, int] = {}  # For `Enlist`, until one has been answered.
         self._orphans: tuple[float, object] | None = None
         self._drain_by: float | None = None
         self._concurrency = self._ticket = self._slots_serial = 0
@@ -93,7 +95,11 @@ class Worker(Site):
     # The link calls these four, with the lock held.
 
     def connected(self) -> None:
-        self.link.post(m.Enlist(self._job, self.pool_name))
+        calling = [memory.root for memory in list(self._memories.values()) if memory.flying]
+        for run in self.tops.values():
+            if run.options.contract & Term.EPOCH and run.attempt is not None:
+                self._epochs[run.id] = run.attempt.view.epoch
+        self.link.post(m.Enlist(self._job, self.pool_name, calling, self._epochs))
         super().connected()
         # Their branches will be dispatched again, perhaps here, where calls may still be under way.
         self._orphans = monotonic() + _ORPHANED_SECONDS, list(self._memories.values())
@@ -160,7 +166,7 @@ class Worker(Site):
             case m.StepDone(_, step, ticket=ticket) if ticket in self._runs:
                 self._runs[ticket].memory.learn([step])
             case m.Welcome(rules, concurrency):
-                self.rules, self._concurrency = Rules(rules), concurrency
+                self.rules, self._concurrency, self._epochs = Rules(rules), concurrency, {}
             case m.Drain():
                 self._drain_by = monotonic() + _DRAIN_SECONDS
                 self._check_drained()
@@ -301,9 +307,7 @@ class Worker(Site):
             self.link.flush(max(self.link.spacing, _LOAD_DELAY_SECONDS))
 
     def start_child(self, order: Order) -> Stop:
-        return (
-            self.nursery.start(order) if self.nursery.keeps(order) else super().start_child(order)
-        )
+        return self.nursery.place(order, super().start_child)
 
     def _tick(self) -> None:
         watchdog = LoopWatchdog()
