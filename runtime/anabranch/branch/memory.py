@@ -18,10 +18,6 @@ class Memory:
         self._spent: dict[str, Cost] = {}  # By scope.
         self._by_name: dict[tuple[str, str], list[StepRecord]] = {}
 
-    @property
-    def may_be_calling(self) -> bool:
-        return bool(self.flying) or not all(self.stopped.values())
-
     def learn(self, steps: Iterable[StepRecord]) -> None:
         for step in steps:
             if step.cost and self.steps.get(step.key) != step:

@@ -37,6 +37,12 @@ class Scope:
             self._memory = self.site.memory_of(self.root, self.runs)
         return self._memory
 
+    @property
+    def may_be_calling(self) -> bool:
+        """Whether a call of its root's may be under way, which only a replay from here joins."""
+        memory = self._memory
+        return memory is not None and (bool(memory.flying) or not all(memory.stopped.values()))
+
     def keep_memory(self) -> None:
         """A memory lasts only while a scope holds it, and those that filled it may end first."""
         self._memory = self.memory

@@ -269,8 +269,6 @@ class TopRun(Run):
         self._thrift.went_stale(self, attempt, record)
         # Replays chain where their rivals are. Those that need every core move only to queue.
         key = causes[0].key if causes and self.code.kind not in self.worker.spread else None
-        if self._memory is not None and self._memory.may_be_calling:
-            key = None  # Only from here can its replay join the calls that are under way.
         return not (key is not None and self.worker.sends_home(self, key)) and self._ready()
 
     @property

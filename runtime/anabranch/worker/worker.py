@@ -287,7 +287,8 @@ class Worker(Site):
     def is_home(self, run: TopRun, key: str) -> bool:
         index, workers = self.place
         is_spread = run.code.kind in self.spread
-        return index < 0 or index == m.home_of(run.home or key, workers, is_spread)
+        is_here = index < 0 or index == m.home_of(run.home or key, workers, is_spread)
+        return is_here or run.may_be_calling
 
     def sends_home(self, run: TopRun, key: str) -> bool:
         """Hand the branch back if its rivals gather on another worker."""
