@@ -1,6 +1,7 @@
 """Options and contracts on children and on the members of groups."""
 
 import gc
+import tracemalloc
 from functools import partial
 
 import pytest
@@ -468,3 +469,20 @@ def test_children_s_writes_count_towards_their_parent_s_limit(monkeypatch):
         with pytest.raises(ab.LimitError, match="several branches"):
             rt.gather([ab.task(put, key, key * 400_000) for key in "abc"]).result()
         assert rt.gather([ab.task(put, key, key * 400_000) for key in "ab"]).outcome().merged
+
+
+def test_memory_grows_in_step_with_the_children_that_have_ended():
+    def parent(b, count):
+        before, _ = tracemalloc.get_traced_memory()
+        for n in range(count):
+            b.submit(ab.task(put, f"{count}/{n}", n).options(id=f"{count}-{n}")).result()
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0] - before
+
+    with ab.open(address="inline") as rt:
+        tracemalloc.start()
+        try:
+            few, many = (rt.run(parent, count) for count in (300, 1200))
+        finally:
+            tracemalloc.stop()
+    assert many < 6 * few

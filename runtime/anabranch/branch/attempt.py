@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import cached_property
 from typing import TYPE_CHECKING, NoReturn
@@ -69,6 +70,11 @@ class Attempt(Draft):
     def tag(self) -> str | None:
         """The provenance of its own writes."""
         return self.scope.options.tag
+
+    @cached_property
+    def claimed(self) -> Mapping[str, Claim]:
+        """The ids that have merged into it or its ancestors. It follows later merges."""
+        return ChainMap(self.claims, self.scope.claimed)  # type: ignore[arg-type]
 
     def guard(self) -> None:
         """Raise unless user code may touch the branch now."""

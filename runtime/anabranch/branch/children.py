@@ -220,6 +220,8 @@ class Child(Handle[T_co]):
             verdict.status, verdict.failure = ending.status, ending.failure
             verdict.causes = self._causes + ending.causes
         self._outcome = Outcome(verdict, self.parent)
+        self._forked.let_go()  # These hold a copy of the parent's writes, which would add up.
+        self.launcher.let_go()
         if self._span is not None:
             self._trace(verdict.status, ending.causes if ending else [], phantoms)
             self._span.end(verdict)

@@ -57,6 +57,7 @@ class Draft:
     # Called before user code first reads a key or, with True, scans a prefix.
     turnstile: Callable[[str, bool], None] | None = None
     broken: str | None = None  # Why a deferred operation cannot apply to this very snapshot.
+    _preview: Overlay | None = None
 
     def __init__(self, view: View, blobs: large.Blobs) -> None:
         self.view, self._blobs = view, blobs
@@ -221,8 +222,12 @@ class Draft:
         return Overlay(self.view, self.changes)
 
     def preview(self) -> View:
-        """A copy, as of now."""
-        return Overlay(self.view, self.changes.copy()) if self.changes else self.view
+        """A copy, as of now. A wide fan-out shares one."""
+        if not self.changes:
+            return self.view
+        if self._preview is None or self._preview.changes != self.changes:
+            self._preview = Overlay(self.view, self.changes.copy())
+        return self._preview
 
     def glance(self, keys: Iterable[str]) -> View:
         """A copy for another thread, with what was changed in place under these keys."""

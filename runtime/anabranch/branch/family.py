@@ -63,8 +63,8 @@ class Family:
             if self._looks_for_changes_in_place(options):
                 parent.sync()
             child: Child[Any] = Child(parent, id, options, call, after)
-            if options.id is not None and (claim := self._merged_before(options.id)):
-                child.launcher.claimed = {options.id: claim}
+            if options.id is not None:
+                child.launcher.claim = self._merged_before(options.id)
             self._children[id] = child
             child.start(stays_near=stays_near, watches=watches)
         return child
@@ -78,7 +78,7 @@ class Family:
         view, child.launcher.attempts = child.launcher.view, 1
         attempt = Attempt(HeldScope(parent.scope, child.id), view, view, 1)
         attempt.staged.update(parent.staged)
-        attempt.tag, attempt.scope.claimed = parent.tag, parent.scope.claimed | parent.claims
+        attempt.tag, attempt.scope.claimed = parent.tag, parent.claimed
         self._held.append(attempt)
         return child, attempt
 
@@ -130,8 +130,7 @@ class Family:
         parent, scope = self._parent, self._parent.scope
         if id == scope.root:
             raise UsageError(f"a child cannot have the id of its own top-level branch, {id!r}")
-        claim = parent.claims.get(id) or scope.claimed.get(id)
-        claim = claim or scope.site.link.ask(requests.GetClaim(id), Claim)
+        claim = parent.claimed.get(id) or scope.site.link.ask(requests.GetClaim(id), Claim)
         return claim if claim and claim.verdict else None
 
     def _looks_for_changes_in_place(self, options: Options) -> bool:

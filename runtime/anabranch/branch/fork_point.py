@@ -24,6 +24,9 @@ class ForkPoint:
         self.view = view = parent.preview()
         self._changes = view.changes if parent.changes and isinstance(view, Overlay) else {}
 
+    def let_go(self) -> None:
+        self.view, self._changes, self._tags = self._parent.view, {}, {}
+
     def breaches(self, proposal: Proposal, ran_on: View, now: View) -> list[Mismatch]:
         terms, causes = Term(proposal.contract), list[Mismatch]()
         if Term.REVISION in terms:

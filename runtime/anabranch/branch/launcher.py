@@ -30,6 +30,7 @@ class Launcher:
     stays_near = False
     outlook: Outlook | None = None
 
+    claim: Claim | None = None  # Set if its id has merged before.
     attempts = 0
     started = False  # An attempt has left the queue.
     timed_out = False  # The latest has. Each has its own clock, as it may have run on a bad guess.
@@ -53,7 +54,6 @@ class Launcher:
         self.finished: Latch = Latch()
         self._drafted = Latch()
         self._bases: dict[str, Stored] = {}
-        self.claimed: dict[str, Claim] = {}  # Ids that it must not merge again, its own included.
 
     def run_after(self, before: Launcher) -> None:
         """Start on another child's draft, as soon as there is one."""
@@ -70,16 +70,17 @@ class Launcher:
                 return
             self.attempts += 1
             self.view, self.proposal, self.timed_out, self._timer = view, None, False, None
-            self.claimed = self.claimed | scope.claimed | parent.claims
             if self.finished.is_set:
                 self.finished = Latch()
-            if claim := self.claimed.get(self._options.id or ""):
-                self.deliver(self._answer_from(claim), None)
+            claimed = parent.claimed
+            self.claim = self.claim or claimed.get(self._options.id or "")
+            if self.claim is not None:
+                self.deliver(self._answer_from(self.claim), None)
                 return
             budgets = {**scope.budgets, self._id: budget} if budget else scope.budgets
             fork = Fork(
                 self._id, scope.root, scope.runs, scope.durable, scope.depth + 1, self.attempts,
-                Guess({}), self._bases.copy(), budgets, self.claimed,
+                Guess({}), self._bases.copy(), budgets, claimed,
             )  # fmt: skip
             truth = self._first_view if self.attempts == 1 else view
             order = Order(
@@ -105,7 +106,7 @@ class Launcher:
             if self._timer is not None:
                 self._timer.cancel()
             if self._options.id is not None:
-                self._claim(self._options.id, proposal)
+                self._record_id(self._options.id, proposal)
             self.proposal, self.record, self.finished_at = proposal, record, time.monotonic()
             self._bases.update(proposal.bases)
             parent.staged.update(proposal.blobs)
@@ -114,9 +115,9 @@ class Launcher:
             if proposal.ending is None and self.draft is None:
                 self._on_draft(Guess(self.writes()))
 
-    def _claim(self, id: str, proposal: Proposal) -> None:
-        proposal.ids = proposal.ids | {id: id in self.claimed}
-        if id not in self.claimed and proposal.ending is None:
+    def _record_id(self, id: str, proposal: Proposal) -> None:
+        proposal.ids = proposal.ids | {id: self.claim is not None}
+        if self.claim is None and proposal.ending is None:
             verdict = Verdict(id, "committed", None, proposal.value)
             proposal.claims = proposal.claims | {id: Claim(self._options.arguments, 0, verdict)}
 
@@ -132,6 +133,13 @@ class Launcher:
         """Stop it for good."""
         self._dismissed = True
         self._cut_short(CANCELLED, at_once)
+
+    def let_go(self) -> None:
+        """Drop its views, once the child has ended."""
+        with self._parent.scope.site.lock:
+            self.view = self._first_view = self._parent.view
+            if self.finished.is_set:
+                self._stop = None
 
     def _on_start(self) -> None:
         self.started = True

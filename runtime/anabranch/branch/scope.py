@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from anabranch.client.waiting import Latch, Mode
@@ -25,7 +26,7 @@ class Scope:
     durable = False  # Its root has a given id, so its steps go to disk.
     budgets: dict[str, Cost] = NO_ENTRIES  # Its own and its ancestors', by id.
     bases: dict[str, Stored] = NO_ENTRIES  # What its blind writes replace.
-    claimed: dict[str, Claim] = NO_ENTRIES  # Ids that are known to have merged into its ancestors.
+    claimed: Mapping[str, Claim] = NO_ENTRIES  # Ids that have merged into its ancestors.
     _memory: Memory | None = None
 
     def __init__(self, site: Site, id: str, root: str) -> None:

@@ -88,6 +88,7 @@ class Site:
         call, fork, view = order.call, order.fork, order.view
         values = unmerged(view)
         fork.guess = m.Guess(values, large.reachable(values.values(), order.staged.get))
+        fork.claimed = dict(fork.claimed)
         with self.lock:
             token = f"{fork.id}#{next(self._numbers)}"
             submit = m.Submit(token, call.code.digest, call.arguments, 0, call.options, order.span)

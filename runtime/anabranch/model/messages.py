@@ -5,6 +5,7 @@ A *ticket* names one dispatch of a task to one worker, so that news of an earlie
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from enum import IntEnum
 from typing import TypeAlias
 from zlib import crc32
@@ -65,7 +66,7 @@ class Fork(Packed):
     guess: Guess
     bases: dict[str, Stored]
     budgets: dict[str, Cost]
-    claimed: dict[str, Claim] = {}  # Ids that have merged into its ancestors.
+    claimed: Mapping[str, Claim] = {}  # Ids that have merged into its ancestors.
 
 
 # Between any peer and the coordinator, both ways.
