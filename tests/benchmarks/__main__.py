@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.benchmarks import scale
 from tests.benchmarks.plot import plot
+from tests.benchmarks.workloads import make
 from tests.services.postgres import program_folder
 
 PAGE = Path("docs/performance.md")
@@ -45,13 +46,13 @@ TABLE = {
 }  # fmt: skip
 THREE = dict.fromkeys(WORKLOADS[:3], "")
 VARIANTS = {
-    "async functions, `amap`": ("anabranch --variant async", THREE),
-    "plain functions, a loop of `submit`": ("anabranch --variant submit", THREE),
-    "async functions, a loop of `submit`": ("anabranch --variant async-submit", THREE),
-    "keys spelled as hashes": ("anabranch --twist scrambled", {"edits": ""}),
-    "the hot keys move halfway": ("anabranch --twist moving", {"orders": "", "edits": ""}),
+    "*async functions, `amap`": ("anabranch --variant async", THREE),
+    "*plain functions, a loop of `submit`": ("anabranch --variant submit", THREE),
+    "*async functions, a loop of `submit`": ("anabranch --variant async-submit", THREE),
+    "*keys spelled as hashes": ("anabranch --twist scrambled", {"edits": ""}),
+    "*the hot keys move halfway": ("anabranch --twist moving", {"orders": "", "edits": ""}),
     "no steps at all": ("anabranch --variant no-steps", {"orders": SLOW, "edits": ""}),
-    "`ordered=True`": ("anabranch --variant ordered", {"tiny": "", "orders": ""}),
+    "`ordered=True`": ("anabranch --variant ordered", THREE),
     "the log on PostgreSQL": ("anabranch --variant postgres", {"tiny": "", "orders": ""}),
     "tracing on": ("anabranch --variant traced", {"tiny": "", "orders": ""}),
     "inline": ("anabranch --variant inline", dict.fromkeys(WORKLOADS, "")),
@@ -110,7 +111,8 @@ def targets(peers, variants, counter):
 
     ours, locks = peers["Anabranch"], peers["PostgreSQL, FOR UPDATE"]
     redis = rate(peers["Redis, WATCH, fsync always"], "tiny")
-    spellings = [ours, *list(variants.values())[:5]]
+    moving = variants["the hot keys move halfway"]
+    spellings = [ours, *list(variants.values())[:4], {"orders": moving["orders"]}]
     slowest = min(rate(results, "tiny") for results in spellings if "tiny" in results)
     postgres = max(rate(locks, "tiny"), rate(peers["PostgreSQL, SERIALIZABLE"], "tiny"))
     yield ratio("`tiny` against PostgreSQL", rate(ours, "tiny") / postgres, 2)
@@ -121,6 +123,9 @@ def targets(peers, variants, counter):
         worst = min((results[workload] for results in spellings if workload in results), key=share)
         what = f"`{workload}` against its limit, in the slowest way of writing it"
         yield near_limit(what, worst, least, most_paid)
+    ideal = make("edits", moving["edits"]["seed"], twist="moving").ideal_queue()
+    what = "`edits` whose hot keys move, against an ideal queue"
+    yield near_limit(what, moving["edits"] | {"limit_per_s": ideal}, 0.85, 1.1)
     yield near_limit("`orders` in order", variants["`ordered=True`"]["orders"], 0.75)
     yield near_limit("`orders` on PostgreSQL", variants["the log on PostgreSQL"]["orders"], 0.85)
     for workload in "orders", "edits":

@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -120,40 +121,46 @@ def drafts():
 
 
 def many_keys():
-    def measure(size):
-        initial = {f"cell/{n:07}": n for n in range(size)}
-        keys, rng = list(initial), random.Random(0)
+    rng, sizes = random.Random(0), (1000, 100_000, 1_000_000)
 
-        def one_round():
-            tasks = (workloads.Alternative(rng.sample(keys, 10), n) for n in range(8))
-            rt.best_of([ab.task(alternative, task) for task in tasks]).result()
+    def one_round(rt, keys):
+        tasks = (workloads.Alternative(rng.sample(keys, 10), n) for n in range(8))
+        rt.best_of([ab.task(alternative, task) for task in tasks]).result()
 
-        def scan():
-            prefix = rng.choice(keys)[:-2]
-            assert rt.run(lambda b: len(b.scan(prefix))) == 100
+    def scan(rt, keys):
+        prefix = rng.choice(keys)[:-2]
+        assert rt.run(lambda b: len(b.scan(prefix))) == 100
 
-        with tempfile.TemporaryDirectory() as folder:
+    def batch(rt, keys):
+        rt.map(transact, [workloads.Transfer(*rng.sample(keys, 2), 0) for _ in range(5000)])
+
+    measures = {  # Each with how many samples it gets, and how many branches are in one.
+        "a lone branch": (lambda rt, keys: rt.run(increment, rng.choice(keys)), 300, 1),
+        "a branch in a batch": (batch, 5, 5000),
+        "a snapshot and a read": (lambda rt, keys: rt.snapshot()[rng.choice(keys)], 1000, 1),
+        "a branch that scans 100 keys": (scan, 300, 1),
+        "a `best_of` round": (one_round, 100, 1),
+    }
+    with ExitStack() as stack:
+        states = {}
+        for size in sizes:
+            log = f"{stack.enter_context(tempfile.TemporaryDirectory())}/log.db"
+            initial = {f"cell/{n:07}": n for n in range(size)}
             began = perf_counter()
-            ab.open(f"{folder}/log.db", address="local", initial=initial).close()
+            ab.open(log, address="local", initial=initial).close()
             created = perf_counter()
-            with ab.open(f"{folder}/log.db", address="local") as rt:
-                rt.run(increment, "first")
-                opening = max(created - began, perf_counter() - created)
-                transfers = [workloads.Transfer(*rng.sample(keys, 2), 0) for _ in range(20_000)]
-                costs = {
-                    "a lone branch": typical_ms(lambda: rt.run(increment, rng.choice(keys))),
-                    "a branch in a batch": seconds(lambda: rt.map(transact, transfers)) / 20,
-                    "a snapshot and a read": typical_ms(lambda: rt.snapshot()[rng.choice(keys)]),
-                    "a branch that scans 100 keys": typical_ms(scan),
-                    "a `best_of` round": typical_ms(one_round, 100),
-                }
-                return costs, opening, actors_mb()
-
-    (few, _, _), (some, _, _), (many, opening, memory) = map(measure, (1000, 100_000, 1_000_000))
-    for name, cost in many.items():
-        size, base = ("1,000", few[name]) if "best_of" in name else ("100,000", some[name])
-        what = f"From {size} to 1,000,000 keys: {name}"
-        yield what, f"{base:.3g} to {cost:.3g} ms", "under 1.5x", cost < 1.5 * base
+            rt = stack.enter_context(ab.open(log, address="local"))
+            rt.run(increment, "first")
+            opening = max(created - began, perf_counter() - created)
+            states[size] = rt, list(initial)
+        for name, (call, samples, count) in measures.items():
+            pair = sizes[0 if call is one_round else 1], sizes[-1]
+            # The two take turns, since the machine's speed drifts.
+            rounds = [[seconds(partial(call, *states[n])) for n in pair] for _ in range(samples)]
+            base, cost = (1000 * statistics.median(it) / count for it in zip(*rounds, strict=True))
+            what = f"From {pair[0]:,} to {pair[1]:,} keys: {name}"
+            yield what, f"{base:.3g} to {cost:.3g} ms", "under 1.5x", cost < 1.5 * base
+        memory = actors_mb()
     yield "Creating or reopening a million keys", f"{opening:.1f} s", "10 s", opening < 10
     yield "Largest actor with a million keys", f"{memory:.0f} MB", "400 MB", memory < 400
 
