@@ -2,12 +2,14 @@
 of docs/performance.md. It exits with 1 if a state is wrong or a target is missed."""
 
 import argparse
+import itertools
 import json
 import os
 import random
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 from tests.benchmarks import scale
@@ -59,16 +61,17 @@ VARIANTS = {
 }
 
 
-def run(workload, arguments, seeds):
-    """The run with the median rate; against the limit, where there is one, since seeds differ."""
-    results = []
-    for seed in seeds:
-        command = ["-m", "tests.benchmarks.run", workload, *arguments.split(), "--seed", str(seed)]
-        result = json.loads(subprocess.check_output([sys.executable, *command]).splitlines()[-1])
-        print(workload, arguments, seed, cell(result), flush=True)
-        if not result["correct"]:
-            sys.exit(f"wrong final state: {result['problems']}")
-        results.append(result)
+def run(workload, arguments, seed):
+    command = ["-m", "tests.benchmarks.run", workload, *arguments.split(), "--seed", str(seed)]
+    result = json.loads(subprocess.check_output([sys.executable, *command]).splitlines()[-1])
+    print(workload, arguments, seed, cell(result), flush=True)
+    if not result["correct"]:
+        sys.exit(f"wrong final state: {result['problems']}")
+    return result
+
+
+def median(results):
+    """By the rate against the limit, where there is one, since seeds differ."""
     return sorted(results, key=share)[len(results) // 2]
 
 
@@ -87,14 +90,20 @@ def cell(result):
     return f"{rate} ({share(result):.0%}, {result['paid_calls_per_merge']:.2f})"
 
 
-def measure(rows, seeds):
-    return {
-        name.lstrip("*"): {
-            workload: run(workload, f"{peer} {more}", seeds if "*" in name else seeds[:1])
-            for workload, more in workloads.items()
+def measure(tables, seeds):
+    """The rows take turns at each workload, since a shared host's speed drifts by the minute."""
+    runs = defaultdict(list)
+    for workload, seed, table in itertools.product(WORKLOADS, seeds, tables):
+        for name, (peer, more) in table.items():
+            if workload in more and ("*" in name or seed == seeds[0]):
+                runs[name, workload].append(run(workload, f"{peer} {more[workload]}", seed))
+    return [
+        {
+            name.lstrip("*"): {workload: median(runs[name, workload]) for workload in workloads}
+            for name, (_, workloads) in table.items()
         }
-        for name, (peer, workloads) in rows.items()
-    }
+        for table in tables
+    ]
 
 
 def targets(peers, variants, counter):
@@ -166,8 +175,8 @@ def main():
     met = True
     if options.only != "scale":
         seeds = random.sample(range(1000, 10**6), options.repeats)
-        peers, variants = measure(TABLE, seeds), measure(VARIANTS, seeds)
-        counter = run("counter", "anabranch", seeds[:1])["merges_per_s"]
+        peers, variants = measure([TABLE, VARIANTS], seeds)
+        counter = run("counter", "anabranch", seeds[0])["merges_per_s"]
         publish_rates("peers", "", peers)
         publish_rates("variants", "Anabranch with", variants)
         met &= publish_targets("targets", list(targets(peers, variants, counter)))
