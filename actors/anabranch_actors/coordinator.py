@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import ray
@@ -15,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from anabranch_actors.connection import Connection
 from anabranch_actors.door import Door, Lines, open_door
+from anabranch_actors.overrides import do_nothing
 from anabranch_actors.process import Surroundings, tune_memory
 
 NAMESPACE = "anabranch"
@@ -68,6 +70,7 @@ class AnabranchCoordinator:
 
 class RayEndpoint:
     def __init__(self, actor: Any) -> None:
+        self.before_call: Callable[[], None] = do_nothing  # It stays in this process.
         self._actor = actor
         self._submit = actor.call.remote
         self._connection = Connection()
@@ -78,6 +81,7 @@ class RayEndpoint:
         return RayEndpoint, (self._actor,)
 
     def call(self, request: bytes) -> bytes:
+        self.before_call()
         if not self._connection.alive():
             raise ConnectionAbortedError("Ray was shut down while the runtime was open")
         try:

@@ -11,7 +11,9 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +23,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from anabranch_actors.cluster import Cluster, Resources, actor_options
 from anabranch_actors.connection import Connection
-from anabranch_actors.output import Output
+from anabranch_actors.output import PATIENCE_SECONDS, Levels, Output, levels_touched
 from anabranch_actors.pool import TRIES_AFTER_DEATH, TRIES_AFTER_ERROR, Member, Pool, Stage
 from anabranch_actors.runtime_env import keep_uploads
 from anabranch_actors.worker import AnabranchWorker, WorkerPlan
@@ -56,6 +58,7 @@ class Crew:
         self._pools = {"": self.general}
         self._living: dict[str, Member] = {}  # Those told to go as well.
         self._closing = False
+        self._levels, self._mark, self._sharing = plan.levels, object(), threading.Lock()
         self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._chores.put(self._fill)
         self._thread = threading.Thread(target=self._run, name="anabranch-crew", daemon=True)
@@ -70,6 +73,26 @@ class Crew:
 
     def dismiss(self, name: str) -> None:
         self._chores.put(partial(self._dismiss, name))
+
+    def spans_nodes(self) -> bool:
+        return len(self._cluster.nodes) > 1
+
+    def renew(self) -> None:
+        """Replace every worker. They are reported lost at once, so that none gets more work."""
+        for name in list(self._living):
+            self._on_lost(name)
+            self._chores.put(partial(self._dismiss, name, gently=True))
+
+    def share_levels(self) -> None:
+        """If the driver's log levels have changed, wait a while for the workers to have them."""
+        with self._sharing:  # A second frame must not leave while the first waits.
+            if not levels_touched(self._mark) or (levels := Levels()) == self._levels:
+                return
+            self._levels, deadline = levels, time.monotonic() + PATIENCE_SECONDS
+            answers: Future[list[Future[None]]] = Future()
+            self._chores.put(lambda: answers.set_result(self._tell_levels(levels)))
+            with suppress(TimeoutError):
+                wait(answers.result(PATIENCE_SECONDS), deadline - time.monotonic())
 
     def close(self) -> None:
         self._chores.put(self._retire_all)
@@ -176,11 +199,24 @@ class Crew:
 
     def _heard(self, member: Member, news: tuple[Output, bool]) -> None:
         output, last = news
-        if last:
-            self._bury(member)
-        else:
-            self._expect(member, member.actor.watch.remote(), self._heard)
-        output.show()
+        try:
+            output.show()
+        finally:
+            if last:
+                self._bury(member)
+            else:  # The call tells the worker that its output has been shown.
+                self._expect(member, member.actor.watch.remote(), self._heard)
+
+    def _tell_levels(self, levels: Levels) -> list[Future[None]]:
+        """Give the answers that are worth waiting for: not those of workers that owe one."""
+        self._plan, answers = replace(self._plan, levels=levels), []
+        for member in self._living.values():
+            if member.stage is not Stage.PLACING and member.kill_at is None:
+                prompt = member.told is None or member.told.done()
+                member.told = answer = member.actor.set_levels.remote(levels).future()
+                if prompt:
+                    answers.append(answer)
+        return answers
 
     def _died(self, member: Member, error: BaseException) -> None:
         self._survey_at = 0  # Its node may have gone with it.
@@ -190,12 +226,13 @@ class Crew:
             member.pool.failed(member, str(error), TRIES_AFTER_DEATH)
         self._bury(member)
 
-    def _dismiss(self, name: str) -> None:
+    def _dismiss(self, name: str, *, gently: bool = False) -> None:
         member = self._living.get(name)
         if member is None or member.kill_at is not None:
             return
-        if len(member.pool.members) > member.pool.count:
-            self._retire(member)  # Merely spare, so it may close what it holds.
+        spare = len(member.pool.members) > member.pool.count
+        if member.stage is not Stage.PLACING and (gently or spare):
+            self._retire(member)  # It is sound, so it may close what it holds.
         else:
             self._bury(member)
 

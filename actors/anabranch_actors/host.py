@@ -10,7 +10,7 @@ from ray import cloudpickle
 from anabranch_actors.connection import connect, disconnect
 from anabranch_actors.coordinator import Coordinator, RayEndpoint
 from anabranch_actors.crew import Crew
-from anabranch_actors.output import logger_levels
+from anabranch_actors.output import Levels
 from anabranch_actors.private import private_node
 from anabranch_actors.process import Surroundings
 from anabranch_actors.runtime_env import prepare
@@ -57,10 +57,9 @@ class RayHost:
             service_factory, self._surroundings, name=self._name, pinned=self._pinned
         )
         endpoint = self._coordinator.endpoint
-        plan = WorkerPlan(
-            worker_factory, endpoint, self._surroundings, self._runtime_env, logger_levels()
-        )
+        plan = WorkerPlan(worker_factory, endpoint, self._surroundings, self._runtime_env, Levels())
         self._crew = Crew(plan, on_lost, workers=self._workers, most_workers=self._most_workers)
+        endpoint.before_call = self._crew.share_levels
         _started.add(self)
         return endpoint
 
@@ -76,6 +75,20 @@ class RayHost:
 
     def dismiss(self, worker: str) -> None:
         self._crew.dismiss(worker)
+
+    def renew(self, *, busy: bool) -> str | None:
+        if self._runtime_env.keys() & {"working_dir", "py_modules"} or self._crew.spans_nodes():
+            return (
+                "the workers import from a copy, in runtime_env or on other nodes. Close this "
+                "runtime, bring any copy on another node up to date, and open a new one."
+            )
+        if busy:
+            return (
+                "the workers have the old code, and cannot be replaced while branches are "
+                "unfinished. Wait for those or cancel them, held ones too, and submit again."
+            )
+        self._crew.renew()
+        return None
 
     def close(self, *, end_coordinator: bool) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import enum
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,6 +31,7 @@ class Member:
     failures_before: int  # So that workers started together count as one try.
     stage: Stage = Stage.PLACING
     kill_at: float | None = None  # Set once it has been told to go.
+    told: Future[None] | None = None  # Its answer to the last change of log levels.
 
 
 @dataclass(eq=False)

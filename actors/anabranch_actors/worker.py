@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from anabranch_actors.coordinator import RayEndpoint
-from anabranch_actors.output import Capture, Output
+from anabranch_actors.output import Capture, Levels, Output
 from anabranch_actors.process import Surroundings, tune_memory
-
-_OUTPUT_PERIOD_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -21,23 +19,24 @@ class WorkerPlan:
     endpoint: RayEndpoint
     surroundings: Surroundings
     runtime_env: dict[str, Any]
-    logger_levels: dict[str, int]
+    levels: Levels
 
 
 class AnabranchWorker:
     def __init__(self) -> None:
         self._worker: Any = None
-        self._capture: Capture | None = None
+        self._capture = Capture()
         self._building = threading.Lock()
-        self._closed = threading.Event()
+        self._closed = False
 
     def build(self, plan: WorkerPlan, name: str, pool: str) -> str | None:
         """Return the traceback if the worker cannot be built."""
         with self._building:
-            if self._closed.is_set():
+            if self._closed:
                 return None
             try:
-                self._capture = Capture(plan.logger_levels)
+                self._capture.set_levels(plan.levels)
+                plan.endpoint.before_call = self._capture.wait_until_shown
                 plan.surroundings.adopt(plan.runtime_env)
                 self._worker = pickle.loads(plan.factory)(plan.endpoint, name, pool)
             except BaseException:
@@ -47,11 +46,10 @@ class AnabranchWorker:
 
     def watch(self) -> tuple[Output, bool]:
         """Wait for output, and say if it is the last. The driver learns of a death by this call."""
-        while True:
-            last = self._closed.wait(_OUTPUT_PERIOD_SECONDS)
-            output = self._capture.take() if self._capture else Output("", "", [])
-            if last or any(output):
-                return output, last
+        return self._capture.next()
+
+    def set_levels(self, levels: Levels) -> None:
+        self._capture.set_levels(levels)
 
     def close(self) -> None:
         with self._building:
@@ -60,4 +58,5 @@ class AnabranchWorker:
                     self._worker.close()
             except BaseException:
                 traceback.print_exc()
-            self._closed.set()
+            self._closed = True
+            self._capture.close()

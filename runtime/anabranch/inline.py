@@ -43,6 +43,9 @@ class InlineHost:
             dismissed.close()
             self._fill(pool)
 
+    def renew(self, *, busy: bool) -> str | None:
+        return None  # Its workers share the driver's modules.
+
     def close(self, *, end_coordinator: bool) -> None:
         while self._workers:
             self._workers.popitem()[1][1].close()

@@ -45,6 +45,17 @@ def test_even_a_frozen_worker_can_be_dismissed(job):
     assert name not in job.workers(1)
 
 
+def test_a_frozen_worker_does_not_hold_up_a_change_of_log_level(job, caplog):
+    [(name, about)] = job.workers(1).items()
+    os.kill(about["pid"], signal.SIGSTOP)
+    caplog.set_level(logging.DEBUG, "agent")
+    assert job.ask(lambda s: "through") == "through"
+    job.host.dismiss(name)
+    until(lambda: name in job.lost)
+    [heir] = job.workers(1)
+    assert job.on_worker(heir, lambda w: logging.getLogger("agent").level) == logging.DEBUG
+
+
 def test_a_pool_holds_what_fits_and_shrinks_only_by_dismissal(job, tmp_path):
     cpus = ray.cluster_resources()["CPU"]
     assert job.host.staff("all", {"CPU": cpus}, 3) is None

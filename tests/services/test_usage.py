@@ -30,7 +30,6 @@ class Notebook:
         self.client, self.printed = client, ""
 
     def receive(self):
-        """A worker's output may come after its cell has ended, and a notebook still shows it."""
         message = self.client.get_iopub_msg(timeout=PATIENCE)
         if message["msg_type"] == "stream":
             self.printed += message["content"]["text"]
@@ -121,6 +120,9 @@ def test_classes_are_redefined_between_cells(notebook):
 def test_what_a_branch_says_is_shown(notebook):
     notebook.cell("""
         import logging
+        from anabranch_actors import output
+
+        rt.run(lambda b: setattr(output, "PATIENCE_SECONDS", 60))  # The machine may be slow.
 
         def talk(b):
             print("printed in a branch")
@@ -128,8 +130,29 @@ def test_what_a_branch_says_is_shown(notebook):
 
         rt.run(talk)
     """)
-    while not all(f"{verb} in a branch" in notebook.printed for verb in ("printed", "warned")):
-        notebook.receive()
+    assert "printed in a branch" in notebook.printed
+    assert "warned in a branch" in notebook.printed
+
+
+def test_autoreload_reaches_the_workers(notebook):
+    notebook.cell("""
+        %load_ext autoreload
+        %autoreload 2
+        import os
+
+        def edit(n):
+            with open("edited.py", "w") as file:
+                file.write(f"def answer(b): return {n}")
+            os.utime("edited.py", (n, n))  # Autoreload goes by this alone.
+
+        edit(1)
+        import edited
+    """)
+    assert notebook.cell("rt.run(edited.answer)") == "1"
+    for n in "22", "333":  # It reloads the module at first, and then patches the function.
+        notebook.cell(f"edit({n})")
+        assert notebook.cell("edited.answer(None), rt.run(edited.answer)") == f"({n}, {n})"
+    notebook.cell("%autoreload 0")
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from anabranch.client.handle import Handle
 from anabranch.client.link import Link
+from anabranch.client.reloads import Reloads
 from anabranch.client.remote import RemoteBlobs, RemoteView
 from anabranch.client.waiting import Latch
 from anabranch.model import messages as m
@@ -26,6 +27,7 @@ from anabranch.model.outcome import Outcome
 from anabranch.model.records import EffectRecord, Verdict
 from anabranch.model.shipping import classes
 from anabranch.model.shipping.code import Code
+from anabranch.model.shipping.passports import registry
 from anabranch.model.task import Call
 
 if TYPE_CHECKING:
@@ -102,6 +104,8 @@ class Session:
         self._staffed = threading.Condition(self.lock)
         self._pools: dict[str, m.Staff] = {}
         self._leave: m.Leave | None = None
+        self._reloads = Reloads()
+        _forget_loaded_code()  # There may have been a reload while no runtime was open.
 
     def wait_for_workers(self) -> None:
         """Wait for the first worker, and a little for the rest, so that early work is spread."""
@@ -115,6 +119,7 @@ class Session:
                 self._staffed.wait(0.1)
 
     def close(self) -> None:
+        self._reloads.close()
         self.link.close()
         self.lost(OutcomeUnknownError("the runtime closed before this branch's outcome came"))
 
@@ -133,6 +138,8 @@ class Session:
         with self.lock:
             if self.error is not None or self._leave is not None:
                 self.check_open()
+            if self._reloads.suspects and held is None:
+                self._follow_reloads()
             before = None if after is None else self._check_after(after, given)
             if given is not None and (same := self._check_id(given, call)) is not None:
                 return same
@@ -161,6 +168,7 @@ class Session:
     def hold(self) -> Submitted[Any]:
         with self.lock:
             self.check_open()
+            self._follow_reloads()
             handle: Submitted[Any] = Submitted(self, self.new_id())
             self.unfinished[handle.id] = handle
             self._post(handle)
@@ -211,6 +219,14 @@ class Session:
             raise UsageError("this runtime is closed. Open another with ab.open.")
         if self.error is not None:
             raise type(self.error)(*self.error.args)
+
+    def _follow_reloads(self) -> None:
+        if modules := self._reloads.changed():
+            busy = not all(handle._cancelled for handle in self.unfinished.values())
+            if reason := self._host.renew(busy=busy):
+                raise UsageError(f"the code of {', '.join(modules)} has changed, but {reason}")
+            _forget_loaded_code()
+            self._reloads.settle()
 
     def _unpin(self, token: int) -> None:
         # The collector may call this on any thread, whatever locks it holds, so take none.
@@ -351,3 +367,9 @@ class Session:
                 self._wake(handle)
             for latch in self.joined, self.idle, self.left:
                 latch.set()
+
+
+def _forget_loaded_code() -> None:
+    """Have this process look up anew the functions that it was sent by name."""
+    with registry.lock:
+        registry.changes += 1

@@ -66,5 +66,12 @@ class Host(Protocol):
     def dismiss(self, worker: str) -> None:
         """End a worker, even a hung one. It is replaced if its pool is then short."""
 
+    def renew(self, *, busy: bool) -> str | None:
+        """See that branches submitted from now on run the modules that the driver has reloaded.
+
+        `on_lost` is told of each worker that is replaced before this returns. If it cannot be done,
+        or would disturb the unfinished branches of a `busy` job, return the reason and the remedy.
+        """
+
     def close(self, *, end_coordinator: bool) -> None:
         """Close the workers, and the coordinator if asked, and release what was held."""
