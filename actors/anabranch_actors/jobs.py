@@ -1,9 +1,11 @@
 """Runs a Python script on a cluster, through Ray's Jobs API."""
 
 import asyncio
+import io
 import json
 import logging
 import os
+import re
 import shlex
 import tempfile
 import time
@@ -17,12 +19,9 @@ from urllib.parse import urlsplit
 from zipfile import ZipFile
 
 import aiohttp
-from ray._private.runtime_env.packaging import _dir_travel
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
 
-# What Ray's dashboard takes in one request.
-FOLDER_BYTES_MAX: Final = 100 * 2**20
 # A wrong address must fail soon. Once it has answered, an upload may take its time.
 _GREETING_SECONDS: Final = 5
 _REQUEST_SECONDS: Final = 300
@@ -72,29 +71,6 @@ def new_job_id() -> str:
     return f"anabranch-{uuid.uuid4().hex[:12]}"
 
 
-def files_to_ship(stays: Callable[[Path], bool]) -> list[Path]:
-    """The files under this folder, less what `stays`, `.gitignore` and `.rayignore` hold back."""
-    folder = Path.cwd()
-    files: list[Path] = []
-    size = 0
-
-    def take(path: Path) -> None:
-        nonlocal size
-        if path.is_file():
-            files.append(path.relative_to(folder))
-            size += path.stat().st_size
-        if size > FOLDER_BYTES_MAX:
-            largest = max(files, key=os.path.getsize)
-            raise JobError(
-                f"{folder} holds more than the {FOLDER_BYTES_MAX >> 20} MiB that a job can take. "
-                f"List what the job does not need in a .rayignore file, such as {str(largest)!r}."
-            )
-
-    _quieten_ray()
-    _dir_travel(folder, [lambda path: path != folder and stays(path)], take, include_gitignore=True)
-    return files
-
-
 class JobServer:
     """The Jobs API at one address. Ray's token comes from where Ray itself looks for it."""
 
@@ -110,6 +86,11 @@ class JobServer:
             raise JobError(
                 f"Ray's token is missing, or is not that of {self.address}. Set RAY_AUTH_TOKEN or "
                 "RAY_AUTH_TOKEN_PATH to the cluster's, or RAY_AUTH_MODE=disabled if it has none."
+            ) from None
+        except (UnicodeEncodeError, UnicodeDecodeError):
+            raise JobError(
+                "Ray's token is not plain ASCII: it may start with a byte order mark. Save it as "
+                "ASCII, in RAY_AUTH_TOKEN, the file at RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."
             ) from None
         except (OSError, RuntimeError, ValueError, LookupError, TypeError):
             raise JobError(
@@ -173,10 +154,10 @@ class JobServer:
 
         # The stream takes seconds to notice the end, and can break: one request gets the rest.
         asyncio.run(stream_while_running())
-        self._wait(job_id)
+        details = self._wait(job_id)
         try:
             with self._explained():
-                output = self._client.get_job_logs(job_id)
+                output = self._client.whole_output(job_id, details.driver_node_id)
         except JobError:
             return False
         write(output[written:])
@@ -189,6 +170,13 @@ class JobServer:
             raise JobError(f"job {job_id} was stopped on the cluster.")
         code: int | None = details.driver_exit_code
         if code is None:
+            # Ray puts its own traceback before what pip printed.
+            _, *printed = re.split(r"Last \d+ lines of stdout:\n", details.message or "")
+            if printed:
+                raise JobError(
+                    f"job {job_id} could not install its requirements. Correct them, or check "
+                    f"that the cluster can reach an index:\n{printed[-1].rstrip()}"
+                )
             raise JobError(f"job {job_id} failed on the cluster: {details.message}")
         return code if code >= 0 else 128 - code
 
@@ -227,6 +215,18 @@ class _Client(JobSubmissionClient):
     def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
         seconds = _GREETING_SECONDS if endpoint == "/api/version" else _REQUEST_SECONDS
         return super()._do_request(method, endpoint, timeout=seconds, **options)
+
+    def whole_output(self, job_id: str, node_id: str | None) -> str:
+        try:
+            return self.get_job_logs(job_id)
+        except RuntimeError:
+            pass  # The Jobs API fails on a byte that is not text. The log API gives bytes.
+        query = {"node_id": node_id, "submission_id": job_id, "lines": -1}
+        response = self._do_request("GET", "/api/v0/logs/file", params=query)
+        if not response.ok:
+            self._raise_error(response)
+        # Line ends are translated as the Jobs API does, so that offsets into both agree.
+        return io.TextIOWrapper(io.BytesIO(response.content), "utf-8", "backslashreplace").read()
 
 
 def _without_password(url: str) -> str:

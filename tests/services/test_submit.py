@@ -9,7 +9,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import chdir, closing
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from importlib import metadata
 from pathlib import Path
@@ -22,7 +22,8 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 
 import anabranch as ab
 from anabranch.cli import main
-from anabranch_actors.jobs import FOLDER_BYTES_MAX, JobServer, Software
+from anabranch.cli.folder import FOLDER_BYTES_MAX, paths_to_ship
+from anabranch_actors.jobs import JobServer, Software
 from tests.services.cluster import start_cluster
 from tests.services.programs import CHECKOUT, installed
 
@@ -138,11 +139,13 @@ def test_no_wait_prints_the_id_of_a_job_that_carries_on(cluster, tmp_path, monke
     assert JobServer(cluster.jobs_url).exit_code(result.stdout.strip()) == 7
 
 
-def test_a_job_killed_after_printing_what_is_not_text_still_gives_its_code(cluster):
-    write({"job.py": "import os; os.write(1, b'\\xff'); os.kill(os.getpid(), 9)"})
+def test_a_job_killed_after_printing_what_is_not_text_gives_its_output_and_code(cluster):
+    output = "b'line\\r\\n' * 5000 + b'caf\\xe9\\nlast words\\n'"
+    write({"job.py": f"import os; os.write(1, {output}); os.kill(os.getpid(), 9)"})
     result = submit(cluster.jobs_url, "job.py")
     assert result.returncode == 128 + signal.SIGKILL
-    assert "cannot relay all the output" in result.stderr
+    assert "line\n" * 5000 + "caf\\xe9\nlast words\n" in result.stdout
+    assert result.stdout.count("line\n") == 5000
 
 
 def test_arguments_and_variables_reach_the_job_and_its_branches_unchanged(cluster):
@@ -189,10 +192,12 @@ def test_the_folder_is_shipped_without_secrets_environments_or_logs(cluster):
             "job.py": """
                 import json, pathlib
                 files = [str(p) for p in pathlib.Path().rglob("*") if p.is_file()]
+                assert pathlib.Path("results/empty").is_dir()
                 print("REPORT", json.dumps(files))
             """,
         }
     )
+    Path("results/empty").mkdir(parents=True)
     with closing(sqlite3.connect("catalog.db")) as database:
         database.execute("CREATE TABLE products (name)")
     with ab.open("shop.state", address="inline", initial={"card": "4111"}) as rt:
@@ -200,6 +205,47 @@ def test_the_folder_is_shipped_without_secrets_environments_or_logs(cluster):
         result = submit(cluster.jobs_url, "job.py")
     assert set(report(result)) == {*shipped, ".gitignore", ".rayignore", "job.py", "catalog.db"}
     assert "shop.state is not shipped" in result.stderr
+
+
+def shipped_from(folder):
+    with chdir(folder):
+        return {path.as_posix() for path in paths_to_ship(Path("job.py"))} - {"job.py"}
+
+
+@pytest.mark.parametrize("worktree", [False, True])
+def test_the_ignore_files_of_the_repository_count_in_a_subfolder(worktree):
+    write({".gitignore": "*.py", "main/.git/info/exclude": "notes.txt"})
+    write({"main/.git/worktrees/tree/commondir": "../..\n"})
+    write({"tree/.git": "gitdir: ../main/.git/worktrees/tree\n"})
+    root = "tree" if worktree else "main"
+    shipped = ["helper.py", "prices.csv", "data/top.txt"]
+    left = ["notes.txt", "secrets.json", "top.txt", "other.csv", "data/other.csv", "data/keys/a"]
+    write({f"{root}/apps/shop/{name}": "x" for name in shipped + left})
+    write(
+        {
+            f"{root}/.gitignore": "secrets.json\n*.csv\nkeys/\n/helper.py",
+            f"{root}/apps/.gitignore": "/shop/top.txt",
+            f"{root}/apps/shop/.gitignore": "!prices.csv\n!data/",
+        }
+    )
+    assert shipped_from(f"{root}/apps/shop") == {*shipped, ".gitignore"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", [".gitignore", ".rayignore"])
+def test_an_ignore_file_from_windows_reads_like_any_other(name, encoding):
+    write({"secrets.json": "x", "clé": "x"})
+    Path(name).write_text("secrets.json\r\nclé\r\n", encoding)
+    assert shipped_from(".") == {name}
+
+
+def test_a_folder_that_is_itself_ignored_is_never_emptied_in_silence(capsys):
+    write({".git/HEAD": "", ".gitignore": "scratch/\nsecrets.json\nbuild/*"})
+    write(dict.fromkeys(["scratch/helper.py", "scratch/secrets.json", "build/helper.py"], "x"))
+    assert shipped_from("scratch") == {"helper.py"}
+    assert not capsys.readouterr().err
+    assert not shipped_from("build")
+    assert "Only job.py is shipped" in capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")
@@ -272,7 +318,9 @@ def test_a_failed_install_names_the_package_and_no_secret(bare_cluster):
     options = ["--requirements", "needs.txt", "--env", f"KEY={SECRET}"]
     result = submit(url, *options, "job.py", RAY_AUTH_TOKEN=token)
     assert result.returncode == 1
+    assert "Installing its requirements" in result.stderr
     assert "No matching distribution found for no-such-package" in result.stderr
+    assert "Traceback" not in result.output
     assert "s3cret" not in result.output
 
 
@@ -311,6 +359,23 @@ def test_only_what_is_too_old_is_installed_and_an_extra_only_if_asked_for(submit
         "anabranch-tools",
         "psycopg[binary]",
     ]
+
+
+def test_requirements_may_be_utf_16_and_another_encoding_is_named(submit_to):
+    Path("needs.txt").write_text("# café\r\ngreeting\\\r\n==1\r\n", "utf-16")
+    _, [job] = submit_to("--requirements=needs.txt")
+    assert job.requirements == ["greeting ==1"]
+    Path("needs.txt").write_text("# café\ngreeting", "latin-1")
+    assert "needs.txt is neither UTF-8" in submit_to("--requirements=needs.txt")[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_token_file_with_a_byte_order_mark_is_named(cluster, encoding, monkeypatch):
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    Path("../token").write_text(cluster.token, encoding)
+    message = refusal(cluster.jobs_url, "job.py", RAY_AUTH_TOKEN_PATH="../token")
+    assert "byte order mark" in message
+    assert cluster.token not in message
 
 
 @pytest.mark.parametrize("token", ["wrong-token", ""])

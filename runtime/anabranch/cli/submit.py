@@ -6,7 +6,6 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatch
 from importlib import metadata, resources, util
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
@@ -16,16 +15,9 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from anabranch.log import read_log
-from anabranch.model.errors import LogError
-
 if TYPE_CHECKING:
     from anabranch_actors.jobs import Job, JobServer, Software
 
-_NEVER_SHIPPED: Final = (
-    *(".git", "__pycache__", "*.log"),
-    *(".env", ".env.*", "*.env", ".envrc", ".aws", ".netrc", ".ray", ".ssh"),
-)
 _INTERRUPTED: Final = 130
 _FILE: Final = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -64,16 +56,17 @@ def submit(
     """
     script = _within_this_folder(script)
     variables = _variables(env)
-    if util.find_spec("aiohttp") is None:
+    if not all(map(util.find_spec, ("aiohttp", "dulwich"))):
         raise click.ClickException(
             "submitting needs the `jobs` extra: install Anabranch again with [jobs], or run "
-            f"`pip install 'ray[default]=={metadata.version('ray')}'`."
+            f"`pip install dulwich 'ray[default]=={metadata.version('ray')}'`."
         )
+    from anabranch.cli.folder import paths_to_ship
     from anabranch_actors import jobs
 
     try:
         lines = list(_requirement_lines(requirements)) if requirements else []
-        files = sorted({script, *jobs.files_to_ship(_stays_here)})
+        files = paths_to_ship(script)
         server = jobs.JobServer(address)
         software = server.software()
         job = jobs.Job(
@@ -102,8 +95,13 @@ def _run(server: JobServer, job: Job, *, wait: bool) -> int:
             click.echo(job.id)
             _say(f"Follow it with: ray job logs --follow --address {server.address} {job.id}")
             return 0
+        if job.requirements:
+            _say("Installing its requirements, which can take minutes the first time...")
         if not server.relay_output(job.id, lambda text: click.echo(text, nl=False, color=True)):
-            _say(f"Ray cannot relay all the output. It is in the head's job-driver-{job.id}.log.")
+            _say(
+                f"The dashboard did not give all the output. It is in job-driver-{job.id}.log on "
+                "the head node, by default in /tmp/ray/session_latest/logs."
+            )
         code = server.exit_code(job.id)
     except KeyboardInterrupt:
         _say(f"\nStopping job {job.id}...")
@@ -143,26 +141,18 @@ def _variables(options: Sequence[str]) -> dict[str, str]:
     return variables
 
 
-def _stays_here(path: Path) -> bool:
-    if any(fnmatch(path.name, pattern) for pattern in _NEVER_SHIPPED):
-        return True
-    if path.is_dir():
-        return (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
-    database = re.sub(r"-(wal|shm|journal)$", "", str(path))
-    try:
-        read_log(database).close()
-    except LogError:
-        return False
-    if database == str(path):
-        _say(f"The log {path.name} is not shipped: give the job a log that is on the cluster.")
-    return True
-
-
 def _requirement_lines(file: Path, including: tuple[Path, ...] = ()) -> Iterator[str]:
     """The file's lines, with those that it includes: the cluster's pip cannot reach them."""
+    from anabranch.cli.folder import read_text
+
     if file.resolve() in including:
         raise click.BadParameter(f"{file} includes itself.", param_hint="--requirements")
-    for raw in file.read_text(encoding="utf-8-sig").replace("\\\n", " ").splitlines():
+    try:
+        text = read_text(file)
+    except UnicodeError:
+        message = f"{file} is neither UTF-8 nor UTF-16. Save it as UTF-8."
+        raise click.BadParameter(message, param_hint="--requirements") from None
+    for raw in text.replace("\\\n", " ").splitlines():
         line = re.sub(r"(^|\s)#.*", "", raw).strip()
         if included := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", line):
             yield from _requirement_lines(file.parent / included[1], (*including, file.resolve()))
