@@ -2,11 +2,12 @@
 
 from anabranch.log.database import Database
 from anabranch.log.sqlite import SQLite
-from anabranch.log.targets import is_url, redact
+from anabranch.log.targets import is_url, redact, refuse_keywords
 from anabranch.model.errors import LogError
 
 
 def connect(target: str, *, writing: bool = False, creating: bool = False) -> Database:
+    refuse_keywords(target)
     if not is_url(target):
         if "://" in target:
             raise LogError(

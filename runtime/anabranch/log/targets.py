@@ -2,9 +2,15 @@
 
 import re
 
+from anabranch.model.errors import LogError
+
 # Both take more than a well-formed URL would give them, since a password may be badly escaped.
 PASSWORD_BEFORE_HOST = re.compile(r"(://[^:]*:)(.*)(?=@)", re.DOTALL)
 _PASSWORD_IN_QUERY = re.compile(r"(password=).*?(?=&\w+=|\Z)", re.DOTALL | re.IGNORECASE)
+# libpq's other form, `host=db password=...`, perhaps made absolute as if it were a path. A lone
+# `host=db` or `user=me` may well name a folder.
+_PASSWORD_KEYWORD = re.compile(r"(?<![\w?&])((?:ssl)?password\s*=).*", re.DOTALL | re.IGNORECASE)
+_KEYWORDS = re.compile(r"\bdbname\s*=|\b(host|hostaddr|port|user)\s*=\s*[^\s/]+\s+\w+\s*=")
 
 
 def is_url(target: str) -> bool:
@@ -12,13 +18,21 @@ def is_url(target: str) -> bool:
     return target.startswith(("postgresql://", "postgres://"))
 
 
+def refuse_keywords(target: str) -> None:
+    """Keeps a connection string from becoming the name of a file, or being quoted as one."""
+    if not is_url(target) and (_PASSWORD_KEYWORD.search(target) or _KEYWORDS.search(target)):
+        raise LogError(
+            "a log cannot be named by keyword=value settings. Give a file's path, or a URL such "
+            "as postgresql://user@host/database with its password in PGPASSWORD."
+        )
+
+
 def redact(target: str) -> str:
     """`target`, fit to be shown."""
-    if "://" not in target:
-        return target
+    in_url = (PASSWORD_BEFORE_HOST, _PASSWORD_IN_QUERY) if "://" in target else ()
     hidden = {
         position
-        for pattern in (PASSWORD_BEFORE_HOST, _PASSWORD_IN_QUERY)
+        for pattern in (_PASSWORD_KEYWORD, *in_url)
         for match in pattern.finditer(target)
         for position in range(match.end(1), match.end())
     }
