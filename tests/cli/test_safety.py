@@ -47,6 +47,7 @@ def test_mistakes_get_a_message_and_the_right_code(shop):
         (1, "not valid Unicode", "show", "\udcff"),
         (1, "not valid Unicode", "log", "--prefix", "\udcff"),
         (1, "cannot write", "report", "-o", "no/folder/r.html"),
+        (1, "cannot write", "report", "-o", "~no-such-user/r.html"),
     ):
         assert message in run(name, shop, *rest, code=code).stderr
 
@@ -59,6 +60,25 @@ def test_a_report_is_private_and_never_replaces_the_log(shop, tmp_path):
         "output": "report.html", "branches": 2, "left_out": 1,
     }  # fmt: skip
     assert (tmp_path / "report.html").stat().st_mode & 0o077 == 0
+
+
+def test_a_report_never_replaces_another_log(shop, tmp_path):
+    other = tmp_path / "other.db"
+    ab.open(other, address="inline", initial={"k": 1}).close()
+    for output in other, f"{other}-wal":
+        assert "SQLite database" in run("report", shop, "-o", output, code=2).stderr
+    assert run_json("show", other) == {"k": 1}
+    for _ in range(2):
+        run("report", shop, "-o", "again.html")
+
+
+def test_a_password_among_keyword_settings_is_hidden():
+    for code, *arguments in (
+        (1, "log", "host=127.0.0.1 password=hunter2"),
+        (2, "log", "host=127.0.0.1", "password=hunter2"),
+        (1, "demo", "--log", "host=127.0.0.1 password=hunter2"),
+    ):
+        assert "hunter2" not in run(*arguments, code=code).output
 
 
 def test_a_url_in_the_wrong_place_keeps_its_password_hidden(shop):
@@ -162,6 +182,15 @@ def test_a_closed_pipe_or_a_narrow_encoding_brings_no_traceback(log):
         ).stderr
     narrow = os.environ | {"PYTHONIOENCODING": "latin-1"}
     assert subprocess.check_output([*PROGRAM, "show", log, "tea"], env=narrow) == b'"\\u8336"\n'
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_brings_no_traceback(shop):
+    with open("/dev/full", "w") as full:
+        result = subprocess.run([*PROGRAM, "show", shop], stdout=full, stderr=subprocess.PIPE)
+    [line] = result.stderr.splitlines()
+    assert line.startswith(b"Error: cannot write the output")
+    assert result.returncode == 1
 
 
 def test_help_lists_every_command():

@@ -1,4 +1,7 @@
+import os
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -32,6 +35,22 @@ def test_revert_keeps_the_stored_rules(log):
     assert run_json("show", log) == {"n": 1}
 
 
+def test_revert_says_how_to_supply_the_module_of_a_rule(log, tmp_path):
+    (tmp_path / "shop_rules.py").write_text("def anything(value): return True")
+    program = """
+import sys, anabranch as ab, shop_rules
+rules = [ab.Rule("n", check=shop_rules.anything)]
+with ab.open(sys.argv[1], address="inline", initial={"n": 0}, rules=rules) as rt:
+    rt.run(lambda b: b.add("n", 1))
+"""
+    with_module = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program, log], env=with_module, check=True)
+    message = run("revert", log, 1, code=1).stderr
+    assert "shop_rules" in message and "PYTHONPATH" in message
+    command = [sys.executable, "-m", "anabranch.cli", "revert", log, "1"]
+    subprocess.run(command, env=with_module, check=True)
+
+
 def test_compact_drops_history_only_with_keep(shop):
     state, first = run_json("show", shop), run_json("compact", shop)
     second = run_json("compact", shop, "--keep", 1)
@@ -43,8 +62,8 @@ def test_compact_drops_history_only_with_keep(shop):
 
 def test_writing_commands_refuse_a_log_in_use(shop):
     with ab.open(shop, address="inline"):
-        assert "in use" in run("revert", shop, 3, code=1).stderr
-        assert "in use" in run("compact", shop, code=1).stderr
+        assert "Call rt.revert" in run("revert", shop, 3, code=1).stderr
+        assert "Call rt.compact" in run("compact", shop, code=1).stderr
 
 
 def send(signals):

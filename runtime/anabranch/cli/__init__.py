@@ -1,8 +1,10 @@
 """The `anabranch` command."""
 
+import errno
 import io
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, Final
 
@@ -40,6 +42,19 @@ class _Commands(click.Group):
             import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name
         )
         return command
+
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            with suppress(OSError):
+                sys.stdout.close()  # Or Python would try to flush it again, on its way out.
+            sys.exit(
+                f"Error: cannot write the output: {error.strerror}. "
+                "Free some space, or send it elsewhere."
+            )
 
     def invoke(self, ctx: click.Context) -> Any:
         # A usage error quotes its argument, which may be a log's URL in the wrong place.

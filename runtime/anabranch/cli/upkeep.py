@@ -13,6 +13,7 @@ from anabranch.cli.explain import print_causes
 from anabranch.cli.source import explanation, json_option, log_argument, reading
 from anabranch.cli.terminal import note, print_json, print_table, say, status
 from anabranch.cli.wording import clipped, counted
+from anabranch.log.errors import LogInUse
 from anabranch.model.history import EffectReport
 
 
@@ -92,7 +93,7 @@ def revert(target: str, revision: int, as_json: bool) -> None:
 
     The log must not be in use. Its stored rules run, so their modules must be importable.
     """
-    with _writing(target) as runtime:
+    with _writing(target, "revert") as runtime:
         outcome = runtime.revert(revision)
     with reading(target) as source:
         record = source.reader.latest(outcome.id)
@@ -126,7 +127,7 @@ def compact(target: str, keep: int | None, as_json: bool) -> None:
 
     The state, the counters, given ids and unfinished effects stay. The log must not be in use.
     """
-    with _writing(target) as runtime:
+    with _writing(target, "compact") as runtime:
         runtime.compact(keep)
     with reading(target) as source:
         head = source.head
@@ -139,8 +140,22 @@ def compact(target: str, keep: int | None, as_json: bool) -> None:
 
 
 @contextmanager
-def _writing(target: str) -> Iterator[ab.Runtime]:
-    with reading(target):  # `ab.open` would create a log that is missing.
-        pass
-    with ab.open(target, address="inline", resume_effects=False) as runtime:
-        yield runtime
+def _writing(target: str, method: str) -> Iterator[ab.Runtime]:
+    with reading(target) as source:  # `ab.open` would create a log that is missing.
+        location = source.reader.location
+    try:
+        with ab.open(target, address="inline", resume_effects=False) as runtime:
+            yield runtime
+    except LogInUse:
+        raise ab.LogError(
+            f"the log {location} is in use by a program. Call rt.{method} there, or wait until "
+            "it has ended."
+        ) from None
+    except ab.TravelError as error:
+        # Its own remedy is for a program, and its `__cause__` did not survive the worker.
+        cause, has_remedy, _ = str(error).partition(". Install what is missing")
+        if not has_remedy:
+            raise
+        raise ab.TravelError(
+            f"{cause}. The log's rules need your program's modules: put their folder on PYTHONPATH."
+        ) from None

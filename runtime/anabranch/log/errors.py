@@ -7,6 +7,10 @@ class LogUnreachable(LogError):
     """The connection failed or was lost. A commit may have happened; opening later may work."""
 
 
+class LogInUse(LogError):
+    """Another runtime holds the log."""
+
+
 class Fenced(LogError):
     """A newer coordinator has taken the log, so this one must stop."""
 
@@ -40,8 +44,8 @@ def moved(location: str) -> LogError:
     )
 
 
-def in_use(location: str) -> LogError:
-    return LogError(
+def in_use(location: str) -> LogInUse:
+    return LogInUse(
         f"the log {location} is in use by another runtime. Close that one first, or share one "
         "coordinator by giving both the same `name`."
     )

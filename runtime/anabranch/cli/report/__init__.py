@@ -1,6 +1,7 @@
 """`anabranch report`."""
 
 import os
+import re
 from pathlib import Path
 
 import click
@@ -38,7 +39,7 @@ def report(target: str, output: Path, last: int, as_json: bool) -> None:
     It has a timeline of the branches, the cause of each replay, the hot keys and the cost. It needs
     no network. It quotes keys and values, so a new file is readable by you alone.
     """
-    output = output.expanduser()
+    output = Path(os.path.expanduser(output))
     with reading(target) as source:
         log_files = (Path(source.reader.location + suffix) for suffix in ("", "-wal", "-shm"))
         if os.path.exists(output) and any(
@@ -47,13 +48,26 @@ def report(target: str, output: Path, last: int, as_json: bool) -> None:
             raise click.BadParameter("that is the log itself. Name another file.", param_hint="-o")
         data = survey(source, redact(target), last)
     try:
+        if _is_sqlite(output):
+            message = f"{output} belongs to a SQLite database. Name another file."
+            raise click.BadParameter(printable(message), param_hint="-o")
         output.touch(0o600)
         output.write_bytes(render(data))
     except OSError as error:
-        raise click.ClickException(printable(f"cannot write {output}: {error.strerror}.")) from None
+        message = f"cannot write {output}: {error.strerror}. Name another file with -o."
+        raise click.ClickException(printable(message)) from None
     shown = len(data.branches)
     if as_json:
         print_json({"output": str(output), "branches": shown, "left_out": data.left_out})
     else:
         earlier = f" --last left out {data.left_out:,} earlier ones." if data.left_out else ""
         say(f"Wrote {output}, with {counted(shown, 'branch', 'branches')}.{earlier}")
+
+
+def _is_sqlite(path: Path) -> bool:
+    """Whether `path` is a database, or a side file of one."""
+    database = re.sub(r"-(wal|shm|journal)$", "", str(path))
+    if not os.path.isfile(database):
+        return False
+    with open(database, "rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
