@@ -317,6 +317,17 @@ def test_standard_variables_come_from_the_settings_alone(collector, monkeypatch)
     assert (resource["service.name"], resource["team"]) == ("shop", "agents")
 
 
+def test_a_malformed_header_is_reported_once_and_not_quoted(collector, caplog):
+    headers = {"OTEL_EXPORTER_OTLP_HEADERS": "Authorization: Bearer tok123,team=agents"}
+    for role in "driver", "worker", "coordinator":
+        traced = telemetry.start(role, collector.settings | headers)
+        run_branch(traced)
+        traced.close(PATIENCE)
+    [warning] = caplog.messages
+    assert "OTEL_EXPORTER_OTLP_HEADERS" in warning and "tok123" not in warning
+    assert {request.headers["team"] for request in collector.requests} == {"agents"}
+
+
 @pytest.mark.parametrize(("off", "left"), [("TRACES", "metrics"), ("METRICS", "traces")])
 def test_a_signal_can_be_turned_off(collector, off, left):
     traced = telemetry.start("coordinator", collector.settings | {f"OTEL_{off}_EXPORTER": "none"})
@@ -328,10 +339,12 @@ def test_a_signal_can_be_turned_off(collector, off, left):
 def test_the_sampler_keeps_or_drops_whole_traces(collector):
     half = {"OTEL_TRACES_SAMPLER": "parentbased_traceidratio", "OTEL_TRACES_SAMPLER_ARG": "0.5"}
     traced = telemetry.start("driver", collector.settings | half)
-    traces = [telemetry.trace_id(run_branch(traced)) for _ in range(100)]
+    contexts = [run_branch(traced) for _ in range(100)]
     traced.close(PATIENCE)
-    kept = [id for id in traces if int(id[16:], 16) < 2**63]
-    assert 0 < len(kept) < len(traces)
+    # A dropped trace leaves no id for `explain` to give.
+    kept = [telemetry.trace_id(context) for context in contexts if context]
+    assert 0 < len(kept) < len(contexts)
+    assert all(int(id[16:], 16) < 2**63 for id in kept)
     assert sorted(span.trace for span in collector.spans()) == sorted(kept * 4)
 
 

@@ -10,6 +10,8 @@ from typing import Literal, TypeAlias
 Signal: TypeAlias = Literal["traces", "metrics"]
 
 logger = logging.getLogger("anabranch.telemetry")
+# It quotes each header that it cannot parse, secret and all.
+_header_parser = logging.getLogger("opentelemetry.util.re")
 _applying = threading.RLock()
 
 
@@ -24,9 +26,11 @@ def applied(given: Mapping[str, str]) -> Iterator[None]:
     with _applying:
         own = settings()
         _replace(own, given)
+        _header_parser.addFilter(silence := lambda _: False)
         try:
             yield
         finally:
+            _header_parser.removeFilter(silence)
             _replace(given, own)
 
 

@@ -8,6 +8,7 @@ import time
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 from functools import partial
 from http import HTTPStatus
 from typing import Final
@@ -113,6 +114,18 @@ class HttpSender(Sender):
 
     def close(self) -> None:
         self._session.close()
+
+
+def warn_of_bad_headers(settings: Mapping[str, str]) -> None:
+    for name, text in settings.items():
+        if fnmatchcase(name, "OTEL_EXPORTER_OTLP_*HEADERS") and not all(
+            parse_env_headers(entry, liberal=True) for entry in text.split(",") if entry.strip()
+        ):
+            logger.warning(
+                "Anabranch leaves out a malformed entry of %s. Write name=value, with commas "
+                "between entries and the value URL-encoded.",
+                name,
+            )
 
 
 def connect(settings: Mapping[str, str], signal: Signal) -> Sender | None:

@@ -17,6 +17,7 @@ from anabranch.model.records import (
     Verdict,
     phantom_names,
 )
+from anabranch.telemetry.context import FLAGS, SAMPLED
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -57,10 +58,11 @@ class Telemetry:
         return BranchSpan(self._recorder.start("anabranch.branch", None, attributes))
 
     @contextmanager
-    def attempt(self, parent: bytes, id: str, number: int) -> Iterator[bytes]:
+    def attempt(self, parent: bytes, id: str, number: int) -> Iterator[bytes | None]:
+        """Yields the context to keep in the log, or `None` if no collector will have the trace."""
         attributes: Attributes = {"anabranch.branch.id": id, "anabranch.attempt": number}
         with self._recorder.start("anabranch.attempt", parent, attributes) as span:
-            yield span.context
+            yield span.context if span.context[FLAGS] & SAMPLED else None
 
     @contextmanager
     def step(self, name: str, seconds_ago: float = 0.0) -> Iterator[Callable[[bool, Cost], None]]:

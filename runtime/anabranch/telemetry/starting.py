@@ -25,9 +25,11 @@ def start(role: Role, settings: Mapping[str, str]) -> Telemetry | None:
         return None
 
     from anabranch.telemetry.recorder import Recorder
-    from anabranch.telemetry.sender import connect
+    from anabranch.telemetry.sender import connect, warn_of_bad_headers
 
     with applied(settings):
+        if role == "driver":  # The other roles have the same settings.
+            warn_of_bad_headers(settings)
         resource = _resource(role)
         recorder = Recorder(resource, connect(settings, "traces") if traces else None)
         if metrics and role == "coordinator" and (sender := connect(settings, "metrics")):
