@@ -2,8 +2,9 @@ import asyncio
 from uuid import uuid4
 
 import pytest
-from langchain_core.language_models import FakeListLLM
+from langchain_core.language_models import LLM, FakeListLLM, SimpleChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from langchain_core.output_parsers import StrOutputParser
 
 import anabranch as ab
 from anabranch.integrations.langgraph import BranchCache
@@ -196,3 +197,46 @@ def test_outside_a_branch_it_does_nothing(signals):
     model = model_of(signals)
     replies = [model.invoke("hi"), model.invoke("hi"), asyncio.run(model.ainvoke("hi"))]
     assert len({reply.text for reply in replies}) == 3
+
+
+class Undeclared(SimpleChatModel):
+    """It tells LangChain none of its settings."""
+
+    size: str
+    calls: int = 0
+
+    @property
+    def _llm_type(self):
+        return "undeclared"
+
+    def _call(self, messages, stop=None, run_manager=None, **kwargs):
+        self.calls += 1
+        return f"{self.size} {uuid4()}"
+
+
+class UndeclaredCompleter(LLM):
+    size: str
+
+    @property
+    def _llm_type(self):
+        return "undeclared"
+
+    def _call(self, prompt, stop=None, run_manager=None, **kwargs):
+        return f"{self.size} {uuid4()}"
+
+
+@pytest.mark.parametrize("kind", [Undeclared, UndeclaredCompleter])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_settings_count_though_the_model_does_not_declare_them(rt, signals, kind, is_async):
+    def ask(model):
+        chain = model | StrOutputParser()
+        return asyncio.run(chain.ainvoke("hi")) if is_async else chain.invoke("hi")
+
+    steady = kind(size="steady", cache=BranchCache())
+
+    def work(b):
+        chosen = kind(size="large" if b["copy"] else "small", cache=BranchCache())
+        return [ask(chosen).split()[0], ask(steady).split()[0]]
+
+    assert replayed(rt, signals, work).value == ["large", "steady"]
+    assert (rt.stats().steps_run, rt.stats().steps_reused) == (3, 1)

@@ -21,14 +21,16 @@ from anabranch.branch.attempt import Attempt
 from anabranch.branch.calls import Measured, StepCall, current_attempt
 from anabranch.client.waiting import AWAITING, BLOCKING, Mode, drive
 from anabranch.integrations.langgraph.prompts import Prompt, read_prompt
+from anabranch.integrations.langgraph.settings import Settings
 from anabranch.model.identity.bytecode import hash_of
 from anabranch.model.records import Cost
 from anabranch.model.values import codec
 
 _NAME: Final = "model"
 
-# When each call under way began, by its prompt and model.
-_began: WeakKeyDictionary[Attempt, dict[tuple[str, str], list[float]]] = WeakKeyDictionary()
+# When and how each call under way began, by its prompt, `llm_string` and the id of its model.
+_began: WeakKeyDictionary[Attempt, dict[tuple[str, str, int], list[tuple[float, Settings]]]]
+_began = WeakKeyDictionary()
 
 
 class BranchCache(BaseCache):
@@ -39,9 +41,9 @@ class BranchCache(BaseCache):
         if attempt is None:
             return None
         attempt.check_signal()
-        asked = read_prompt(prompt)
+        asked, settings = read_prompt(prompt), Settings()
         for with_ids in True, False:
-            call = _claim(attempt, asked, llm_string, with_ids=with_ids)
+            call = _claim(attempt, asked, [llm_string, settings.digest()], with_ids=with_ids)
             if (earlier := call.reuse()) is not None:
                 assert earlier.result is not None
                 with Measured(call):
@@ -51,7 +53,8 @@ class BranchCache(BaseCache):
         with attempt.scope.site.lock:
             attempt.check_signal()
             attempt.steps_flying += 1
-            _began.setdefault(attempt, defaultdict(list))[prompt, llm_string].append(perf_counter())
+            under_way = _began.setdefault(attempt, defaultdict(list))
+            under_way[prompt, llm_string, id(settings.model)].append((perf_counter(), settings))
         return None
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:
@@ -74,10 +77,11 @@ async def _record(mode: Mode, prompt: str, model: str, replies: Sequence[Generat
     attempt = current_attempt()
     if attempt is None:
         return
-    seconds = _land(attempt, prompt, model)
+    seconds, settings = _land(attempt, prompt, model)
     asked, said = read_prompt(prompt), _said(replies)
     # A reply that quotes the id of a tool call fits only a conversation with those very ids.
-    call = _claim(attempt, asked, model, with_ids=any(id in said for id in asked.call_ids))
+    quotes = any(id in said for id in asked.call_ids)
+    call = _claim(attempt, asked, [model, settings.digest()], with_ids=quotes)
     call.cost = _cost(replies)
     with Measured(call, seconds):
         try:
@@ -89,8 +93,8 @@ async def _record(mode: Mode, prompt: str, model: str, replies: Sequence[Generat
             await mode.wait(stored)
 
 
-def _claim(attempt: Attempt, asked: Prompt, model: str, *, with_ids: bool) -> StepCall:
-    inputs = {"model": hash_of([model]), "prompt": hash_of([asked.text])}
+def _claim(attempt: Attempt, asked: Prompt, model: list[object], *, with_ids: bool) -> StepCall:
+    inputs = {"model": hash_of(model), "prompt": hash_of([asked.text])}
     if with_ids:
         inputs["tool call ids"] = hash_of(asked.call_ids)
     call = StepCall(attempt, _NAME, inputs)
@@ -98,17 +102,20 @@ def _claim(attempt: Attempt, asked: Prompt, model: str, *, with_ids: bool) -> St
     return call
 
 
-def _land(attempt: Attempt, prompt: str, model: str) -> float:
-    """How many seconds the call took."""
+def _land(attempt: Attempt, prompt: str, model: str) -> tuple[float, Settings]:
+    """How many seconds the call took, and the settings that it began with."""
+    now = Settings()
+    key = prompt, model, id(now.model)
     with attempt.scope.site.lock:
         under_way = _began.get(attempt, {})
-        if (prompt, model) not in under_way:
-            return 0.0
+        if key not in under_way:
+            return 0.0, now
         attempt.steps_flying -= 1
-        began = under_way[prompt, model].pop()
-        if not under_way[prompt, model]:
-            del under_way[prompt, model]
-    return perf_counter() - began
+        began, settings = under_way[key].pop()
+        if not under_way[key]:
+            del under_way[key]
+    settings.leave_out_changes(now)
+    return perf_counter() - began, settings
 
 
 def _messages(replies: Sequence[Generation]) -> list[AIMessage]:
