@@ -41,6 +41,17 @@ async def ainvoke(b, build, signals, state):
 plain_and_async = pytest.mark.parametrize("run", [invoke, ainvoke])
 
 
+def test_a_compiled_graph_travels_with_its_branch(rt):
+    def remember(state, *, store: BaseStore):
+        store.put(("compiled",), "name", {"is": state["name"]})
+        return {"seen": [state["name"]]}
+
+    graph = StateGraph(State).add_node(remember).add_edge(START, "remember")
+    graph = graph.compile(store=BranchStore())
+    assert rt.run(lambda b: graph.invoke({"name": "ann"}))["seen"] == ["ann"]
+    assert rt.snapshot()["langgraph/compiled/name"] == {"is": "ann"}
+
+
 def diary_of(signals):
     return ("diary", signals.folder.replace(".", ""))
 

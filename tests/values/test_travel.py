@@ -7,7 +7,7 @@ import types
 import pytest
 
 from anabranch.model.errors import LimitError, TravelError
-from anabranch.model.shipping import travel
+from anabranch.model.shipping import origins, travel
 from tests.values.processes import define, run_script
 
 
@@ -155,3 +155,27 @@ def test_importing_loads_nothing_heavy():
         "print({'pydantic', 'numpy', 'ray'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", source], text=True).strip() == "set()"
+
+
+def test_a_module_s_sentinel_keeps_its_identity():
+    loaded = travel.loads(travel.dumps([origins.EMPTY, object()], "the value"))
+    assert loaded[0] is origins.EMPTY
+    assert type(loaded[1]) is object
+
+
+def test_a_tracer_of_the_application_s_provider_travels_by_name(tmp_path):
+    source = """
+        from opentelemetry import trace
+        from opentelemetry.sdk.trace import TracerProvider
+
+        trace.set_tracer_provider(TracerProvider())
+        tracer = trace.get_tracer("mine", "1.2")
+
+        def work():
+            with tracer.start_as_current_span("call") as span:
+                return span.instrumentation_scope.name, span.instrumentation_scope.version
+
+        on_worker(lambda: trace.set_tracer_provider(TracerProvider()))
+        print(*on_worker(work))
+    """
+    assert run_script(tmp_path, source) == "mine 1.2"

@@ -66,6 +66,16 @@ def _find_spec(name: str, path: list[str] | None) -> ModuleSpec | None:
     return next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
 
 
+@lru_cache(maxsize=4096)
+def sentinel_name(sentinel: object) -> str | None:
+    """Such as `module:MISSING`, if an importable module holds this very object."""
+    for module_name, module in list(sys.modules.items()):
+        for name, value in list(vars(module).items()) if type(module) is ModuleType else ():
+            if value is sentinel and module_is_importable(module_name):
+                return f"{module_name}:{name}"
+    return None
+
+
 def is_generated(fn: FunctionType) -> bool:
     """Whether `dataclass` wrote this method."""
     code = getattr(inspect.unwrap(fn), "__code__", fn.__code__)

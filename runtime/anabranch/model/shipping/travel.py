@@ -11,6 +11,7 @@ import io
 import marshal
 import operator
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable
 from enum import Enum
@@ -23,7 +24,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from anabranch.model.errors import AnabranchError, LimitError, TravelError
 from anabranch.model.shipping.blame import a_type, route
-from anabranch.model.shipping.origins import is_importable, module_is_importable
+from anabranch.model.shipping.origins import is_importable, module_is_importable, sentinel_name
 from anabranch.model.shipping.passports import Passport, registry
 
 _by_value = cloudpickle.cloudpickle
@@ -131,7 +132,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(obj) if is_importable(obj) else self.reduce_class(obj)
         if issubclass(cls, BaseException):
             return _reduce_exception(obj)
-        reduce = _REDUCERS.get(cls)
+        reduce = _REDUCERS.get(cls) or _FOREIGN_REDUCERS.get((cls.__module__, cls.__name__))
         return reduce(obj) if reduce else NotImplemented
 
     def reduce_class(self, cls: type) -> tuple[Any, ...]:
@@ -269,7 +270,23 @@ def _reduce_new_type(new: Any) -> Any:
     return NotImplemented if is_importable(new) else (NewType, (new.__name__, new.__supertype__))
 
 
+def _reduce_sentinel(sentinel: object) -> Any:
+    """A bare object has nothing but its identity, which a copy would lose."""
+    name = sentinel_name(sentinel)
+    return (pkgutil.resolve_name, (name,)) if name else NotImplemented
+
+
+def _reduce_tracer(tracer: Any) -> Any:
+    from opentelemetry.trace import get_tracer
+
+    scope = tracer._instrumentation_scope
+    return get_tracer, (scope.name, scope.version, None, scope.schema_url)
+
+
+# By name, so that their modules need not be imported.
+_FOREIGN_REDUCERS = {("opentelemetry.sdk.trace", "Tracer"): _reduce_tracer}
 _REDUCERS: dict[Any, Callable[[Any], Any]] = {
+    object: _reduce_sentinel,
     CodeType: _reduce_code,
     ModuleType: _reduce_module,
     CachedFunction: _reduce_cached,
