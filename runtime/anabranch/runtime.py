@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from types import TracebackType
 from typing import Any, Literal, NoReturn, ParamSpec, Self, TypeVar, Unpack, overload
@@ -23,7 +24,7 @@ from anabranch.client.session import Session
 from anabranch.client.snapshot import Snapshot
 from anabranch.client.waiting import AWAITING, BLOCKING, Mode, drive
 from anabranch.model import requests
-from anabranch.model.errors import LogError, TravelError, UsageError
+from anabranch.model.errors import AnabranchError, LogError, TravelError, UsageError
 from anabranch.model.history import EffectReport, Explanation, Revision, Stats, net_changes
 from anabranch.model.outcome import ABSENT, Cause, Outcome
 from anabranch.model.records import EffectRecord, Record, Stored, Totals
@@ -173,12 +174,21 @@ class Runtime(Parent):
     def watch(self, prefix: str = "", since: int | None = None) -> Iterator[Revision]:
         """The revisions after `since` that write under the prefix, until the runtime closes."""
         check_settings("watch", {"since": since})
-        start = self._session.pinned_view(since).revision
-        asked = requests.Revisions(start, prefix=check_key(prefix, "prefix"), wait=True)
-        return self._revisions(asked)
+        place = self._session.pinned_view(since)  # Compaction keeps what it has yet to yield.
 
-    def _revisions(self, asked: requests.Revisions) -> Iterator[Revision]:
-        return (Revision.of(record, self._load) for record in revisions(self._link, asked))
+        def move_on(reached: int) -> None:
+            nonlocal place
+            if reached > place.revision:
+                with suppress(AnabranchError):  # Below the floor, the old pin has to serve.
+                    place = self._session.pinned_view(reached)
+
+        asked = requests.Revisions(place.revision, prefix=check_key(prefix, "prefix"), wait=True)
+        return self._revisions(asked, move_on)
+
+    def _revisions(
+        self, asked: requests.Revisions, on_page: Callable[[int], None] | None = None
+    ) -> Iterator[Revision]:
+        return (Revision.of(it, self._load) for it in revisions(self._link, asked, on_page))
 
     def diff(self, a: int, b: int) -> dict[str, tuple[Any, Any]]:
         """For each key that differs between two revisions, its value at `a` and at `b`."""

@@ -5,7 +5,7 @@ import pytest
 
 import anabranch as ab
 from anabranch.log import read_log, writer
-from tests.support import increment, put
+from tests.support import increment, put, until
 
 
 def test_history_diff_and_snapshots(open_runtime, tmp_path):
@@ -57,6 +57,26 @@ def test_watch(open_runtime):
         assert next(news).changes == {"job/1": (ab.ABSENT, 1)}
         assert [next(everything).number for _ in range(3)] == [1, 2, 3]
     assert list(news) == []
+
+
+def test_a_watch_that_is_behind_outlasts_compaction(open_runtime, tmp_path):
+    with open_runtime(tmp_path / "log.db") as rt:
+        news = rt.watch("job/")
+        for n in range(6):
+            rt.run(put, f"job/{n}" if n % 2 else "other", n)
+        rt.compact(keep=0)
+        rt.run(put, "job/last", 0)
+        assert [next(news).number for _ in range(4)] == [2, 4, 6, 7]
+        rt.run(put, "job/last", 1)
+        assert next(news).number == 8
+
+        def oldest_once_compacted():
+            rt.run(lambda b: None)  # Its frame tells of the pins that have gone.
+            rt.compact(keep=0)
+            with read_log(str(tmp_path / "log.db")) as reader:
+                return next(reader.revisions()).verdict.revision
+
+        until(lambda: oldest_once_compacted() == 8)  # What it has passed is not kept for it.
 
 
 def test_values_and_provenance_survive_checkpoints_among_merges(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from anabranch.client.link import Link
 from anabranch.model import requests
@@ -77,7 +77,9 @@ class RemoteView:
         return self._link.ask(requests.Count(self.revision), int)
 
 
-def revisions(link: Link, asked: requests.Revisions) -> Iterator[Record]:
+def revisions(
+    link: Link, asked: requests.Revisions, on_page: Callable[[int], None] | None = None
+) -> Iterator[Record]:
     """The records that match, page by page. With `wait`, for as long as the link lasts."""
     while True:
         try:
@@ -87,6 +89,8 @@ def revisions(link: Link, asked: requests.Revisions) -> Iterator[Record]:
                 return
             raise
         yield from page
+        if on_page is not None:
+            on_page(asked.after)
         if not asked.wait:
             asked.until = newest if asked.until is None else asked.until
             if asked.after >= asked.until:

@@ -89,7 +89,10 @@ class Questions:
         return chain
 
     def _revisions(self, asked: requests.Revisions) -> tuple[list[Record], int, int]:
-        after = self._head.floor if asked.after is None else check_kept(self._head, asked.after)
+        after = self._head.floor if asked.after is None else asked.after
+        is_pinned = asked.wait and after < self._head.floor
+        if not (is_pinned and any(self._log.revisions(after, after + 1))):
+            check_kept(self._head, after)
         until = self._head.revision if asked.until is None else check_kept(self._head, asked.until)
         found = self._log.revisions(after, until, key=asked.key, prefix=asked.prefix)
         page = list(islice(found, _PAGE_REVISIONS))
