@@ -1,5 +1,6 @@
 """Calls that are paid for once, though their branch moves, or its id is run again."""
 
+import asyncio
 import gc
 import time
 
@@ -128,6 +129,48 @@ def test_the_members_that_stay_in_a_gather_keep_their_steps(signals):
         rt.run(put, "seats", "bcd")
         signals.resume("top")
     assert signals.count("began") == 4
+
+
+def test_gathers_keep_their_steps_when_a_replay_swaps_them(rt, signals):
+    def reserve(b, seat):
+        book(signals, seat)
+
+    async def top(b):
+        rows = b.get("rows", ["ab", "cd", "xy"])
+        await asyncio.gather(*[b.gather(ab.task(reserve, seat) for seat in row) for row in rows])
+        await asyncio.to_thread(signals.pause, "top")
+        b["booked"] = True
+
+    handle = rt.submit(top)
+    signals.reached("top")
+    rt.run(put, "rows", ["xyz", "cd", "ab"])
+    signals.resume("top")
+    assert (handle.outcome().attempts, signals.count("began")) == (2, len("abcdxyz"))
+
+
+def test_a_rerun_finds_the_steps_of_a_gather_whose_list_has_changed(rt, signals):
+    def top(b):
+        b.gather(ab.task(lambda b, seat: book(signals, seat), seat) for seat in b["row"]).result()
+        assert b["row"] == "bcd"
+
+    for row in "abc", "bcd":
+        rt.run(put, "row", row)
+        outcome = rt.submit(ab.task(top).options(id="job")).outcome()
+    assert (outcome.merged, signals.count("began")) == (True, 4)
+
+
+def test_a_held_child_is_known_by_its_tag(rt, signals):
+    def top(b):
+        for tag in b.get("tags", ["answer"]):
+            with b.branch(tag=tag) as held:
+                held[tag] = book(signals, tag)
+        signals.pause("top")
+
+    handle = rt.submit(top)
+    signals.reached("top")
+    rt.run(put, "tags", ["tidy", "answer"])
+    signals.resume("top")
+    assert (handle.outcome().attempts, signals.count("began")) == (2, 2)
 
 
 @pytest.mark.parametrize("workers", [2, 4])

@@ -86,12 +86,15 @@ def test_different_values_differ_and_equal_ones_do_not():
     assert digests == [digest(travel.loads(travel.dumps(v, "it"))) for v in distinct_values()]
 
 
+def test_which_fields_of_a_model_were_set_counts():
+    assert digest(Model()) != digest(Model(n=1))  # `exclude_unset` tells them apart.
+
+
 def test_how_a_value_was_built_does_not_count():
     shared, grid = [1], np.arange(4).reshape(2, 2)
     assert digest([shared, shared]) == digest([[1], [1]])
     assert digest({0, 8}) == digest({8, 0})
     assert digest(Box(a=1, b=2)) == digest(Box(b=2, a=1))
-    assert digest(Model()) == digest(Model(n=1))
     assert digest(grid) == digest(np.asfortranarray(grid))
 
 

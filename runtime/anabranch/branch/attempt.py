@@ -155,6 +155,8 @@ class Attempt(Draft):
         self.observe(child, exactly=exactly)
         self.staged.update(child.blobs)
         for key, stored in child.writes.items():
+            if stored is not None and key in child.reads:  # It may have been changed in place.
+                self.outdate(key)
             self.write(key, stored)
         for key, deferred in child.operations.items():
             for kind, operand in deferred:

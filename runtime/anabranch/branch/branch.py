@@ -28,6 +28,8 @@ from anabranch.model.task import (
     held_options,
     identified,
     pack_calls,
+    thaw_arguments,
+    unpack_calls,
 )
 from anabranch.model.validation import check_key
 from anabranch.model.values import codec, operations
@@ -186,6 +188,10 @@ class Branch(Parent, MutableMapping[str, Any]):
 
     def _start_watching(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
         return Family.of(self._open).spawn(call, after, watches=True)
+
+    def _start_gather(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
+        (members,), _ = thaw_arguments(call.arguments)
+        return Family.of(self._open).spawn(call, after, members=unpack_calls(members))
 
     def _identified(self, call: Call, fn: Callable[..., Any]) -> Call:
         return identified(call, fn)

@@ -13,6 +13,7 @@ async def gather_in(attempt: Attempt, mode: Mode) -> None:
         await attempt.family.gather_in(mode)
         attempt.family.close()
     attempt.sync()
+    attempt.check_outdated()
 
 
 def judge(attempt: Attempt) -> Ending | None:

@@ -12,7 +12,7 @@ from functools import cached_property
 from threading import Lock, RLock
 from typing import Any, ClassVar, Generic, TypeVar, get_origin
 
-from anabranch.model.errors import LimitError
+from anabranch.model.errors import LimitError, UsageError
 from anabranch.model.limits import PROPOSAL_BYTES_MAX
 from anabranch.model.proposal import Bound, Check, Exists, Keys, Operation
 from anabranch.model.records import Stored
@@ -54,6 +54,8 @@ class Draft:
     tags = OnDemand(dict[str, str])  # For keys last written by a child with a tag of its own.
     # Mutable values in the user's hands, each with its encoding when last seen.
     _objects = OnDemand(dict[str, tuple[Any, bytes]])
+    # The same, for values that have since been changed by other means.
+    _outdated = OnDemand(dict[str, list[tuple[Any, bytes]]])
     # Called before user code first reads a key or, with True, scans a prefix.
     turnstile: Callable[[str, bool], None] | None = None
     broken: str | None = None  # Why a deferred operation cannot apply to this very snapshot.
@@ -139,6 +141,26 @@ class Draft:
             self._store(key, raw)
             self._objects[key] = value, raw
 
+    def outdate(self, key: str) -> None:
+        """The key is about to change in a way that an object in the user's hands will not show."""
+        if (held := self._objects.pop(key, None)) is not None:
+            copies = self._outdated.setdefault(key, [])
+            # Only the first and the last stay under watch, or a loop would pile them up.
+            copies[1:] = [*(it for it in copies[1:] if codec.encode(it[0]) != it[1]), held]
+
+    def check_outdated(self) -> None:
+        """A change to an outdated object would be lost, unless it has gone under another key."""
+        for key, copies in () if self.plain else self._outdated.items():
+            for value, last in copies:
+                if codec.encode(value) != last and not any(
+                    held is value and other != key for other, (held, _) in self._objects.items()
+                ):
+                    raise UsageError(
+                        f"the value of {key!r} was changed in place through a copy that a child or "
+                        f"a patch had outdated. Read b[{key!r}] again after that, and change what "
+                        "it gives."
+                    )
+
     def _store(self, key: str, raw: bytes) -> None:
         self._size += len(raw) + len(key)
         if self._size > PROPOSAL_BYTES_MAX:
@@ -202,7 +224,7 @@ class Draft:
         self.tags.pop(key, None)
         if key in self._objects:
             self._sync(key)
-            del self._objects[key]
+            self.outdate(key)
         is_set = key in self.changes and key not in self.operations
         before = self.changes[key] if key in self.changes else self.view.get(key)
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 from anabranch.branch.attempt import Attempt
@@ -51,6 +52,7 @@ class Family:
         *,
         stays_near: bool = False,
         watches: bool = False,
+        members: Sequence[Call] = (),
     ) -> Child[Any]:
         parent, options = self._parent, call.options or NO_OPTIONS
         if after is not None and not (isinstance(after, Child) and after.parent is parent):
@@ -58,6 +60,7 @@ class Family:
         with parent.lock:
             if options.id is None:
                 id = self._name_child(call.code.name, call.digest())
+                id = self._name_gather(id, members) if members else id
             elif same := self._namesake(id := self._name_by_id(options.id), options, after):
                 return same
             if self._looks_for_changes_in_place(options):
@@ -74,7 +77,8 @@ class Family:
         parent = self._parent
         with parent.lock:
             parent.sync()
-            child: Child[Any] = Child(parent, self._name_child("branch", b"\0"), options)
+            id = self._name_child("branch", (options.tag or "").encode())
+            child: Child[Any] = Child(parent, id, options)
         view, child.launcher.attempts = child.launcher.view, 1
         attempt = Attempt(HeldScope(parent.scope, child.id), view, view, 1)
         attempt.staged.update(parent.staged)
@@ -106,11 +110,23 @@ class Family:
     def _name_child(self, name: str, digest: bytes) -> str:
         """An id from parent, task and occurrence, so that a replay finds the child's steps."""
         self._occurrences[digest] += 1
-        return f"{self._parent.scope.id}/{name}-{digest.hex()}-{self._occurrences[digest]}"
+        id = f"{self._parent.scope.id}/{_segment(name, digest, self._occurrences[digest])}"
+        return self._name_child(name, digest) if id in self._children else id
+
+    def _name_gather(self, own: str, members: Sequence[Call]) -> str:
+        """If a replay has changed its list, the earlier gather's id, so that steps are found."""
+        scope = self._parent.scope
+        names = {_member_name(call) for call in members}
+        with scope.site.lock:
+            shared = scope.memory.gathers_with(scope.id, names)
+            free = shared.keys() - self._children.keys()
+            id = own if own in free or not free else max(sorted(free), key=shared.__getitem__)
+            for name in names:
+                scope.memory.note_member(id, name)
+        return id
 
     def _name_by_id(self, given: str) -> str:
-        """Without slashes, or it would pass for a descendant of a sibling."""
-        return f"{self._parent.scope.id}/{given.replace('%', '%25').replace('/', '%2F')}"
+        return f"{self._parent.scope.id}/{_escaped(given)}"
 
     def _namesake(self, id: str, options: Options, after: Child[Any] | None) -> Child[Any] | None:
         """The child that is running or has merged under this id."""
@@ -138,3 +154,17 @@ class Family:
         count = len(self._children)
         replays_freely = options.replays and options.max_attempts is None
         return count < _FORKS_ALWAYS_EXACT or count.bit_count() == 1 or not replays_freely
+
+
+def _segment(name: str, digest: bytes, occurrence: int) -> str:
+    return f"{name}-{digest.hex()}-{occurrence}"
+
+
+def _escaped(given: str) -> str:
+    """Without slashes, or it would pass for a descendant of a sibling."""
+    return given.replace("%", "%25").replace("/", "%2F")
+
+
+def _member_name(call: Call) -> str:
+    given = call.options and call.options.id
+    return _escaped(given) if given else _segment(call.code.name, call.digest(), 1)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from collections.abc import Container, Iterable
 
 from anabranch.client.waiting import Latch
 from anabranch.model.records import Cost, StepRecord, add_cost, within_scope
+
+_MEMBER = re.compile(r"/gather-[0-9a-f]{16}-\d+(?=/([^/]+))")
 
 
 class Memory:
@@ -17,6 +21,7 @@ class Memory:
         self.order = 0
         self._spent: dict[str, Cost] = {}  # By scope.
         self._by_name: dict[tuple[str, str], list[StepRecord]] = {}
+        self._gathers: dict[tuple[str, str], set[str]] = {}  # By parent and member.
 
     def learn(self, steps: Iterable[StepRecord]) -> None:
         for step in steps:
@@ -25,6 +30,18 @@ class Memory:
             self.steps[step.key] = step
             self.order = max(self.order, step.order)
             self._by_name.setdefault((step.scope, step.name), []).append(step)
+            for found in _MEMBER.finditer(step.scope):
+                self.note_member(step.scope[: found.end()], found[1])
+
+    def note_member(self, gather: str, name: str) -> None:
+        self._gathers.setdefault((gather.rpartition("/")[0], name), set()).add(gather)
+
+    def gathers_with(self, parent: str, names: Iterable[str]) -> Counter[str]:
+        """The ids of the parent's gathers so far, with how many of these members each had."""
+        shared: Counter[str] = Counter()
+        for name in names:
+            shared.update(self._gathers.get((parent, name), ()))
+        return shared
 
     def recall(self, key: bytes) -> StepRecord | None:
         step = self.steps.get(key)

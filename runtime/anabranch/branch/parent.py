@@ -14,7 +14,7 @@ from anabranch.model.task import (
     Call,
     Task,
     TaskOptions,
-    digest_of,
+    digest_for_id,
     freeze_call,
     identified,
     pack_calls,
@@ -56,6 +56,9 @@ class Parent(ABC):
 
     def _start_watching(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
         """Start a group that must see this parent's changes while it runs."""
+        return self._start(call, after)
+
+    def _start_gather(self, call: Call, after: Handle[Any] | None) -> Handle[Any]:
         return self._start(call, after)
 
     def _identified(self, call: Call, fn: Callable[..., Any]) -> Call:
@@ -135,7 +138,7 @@ class Parent(ABC):
         self, tasks: Iterable[Member[Any]], **options: Unpack[TaskOptions]
     ) -> Handle[list[Any]]:
         """Run all side by side, and merge all or none, in one revision, as if run in order."""
-        return self._start(*_group(groups.gather, tasks, (), options))
+        return self._start_gather(*_group(groups.gather, tasks, (), options))
 
 
 def _group(
@@ -152,9 +155,7 @@ def _group(
         raise UsageError(f"{fn.__name__} needs at least one task")
     calls = [identified(member.freeze(), member.fn) for member in members]
     if options.get("id") is not None:
-        identity = digest_of([[member.args, member.kwargs] for member in members])
-    elif fn is groups.gather:
-        identity = b"gather"  # If a replay changes the list, those that stay keep their steps.
+        identity = digest_for_id([member.arguments() for member in members])
     else:
         identity = blake2b(b"".join(call.digest() for call in calls), digest_size=16).digest()
     group: Task[Any] = Task(fn, (pack_calls(calls), *extras), identity=identity)

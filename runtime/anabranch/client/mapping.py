@@ -13,7 +13,7 @@ from anabranch.client.session import Session, Submitted
 from anabranch.client.waiting import BLOCKING, Latch, Mode
 from anabranch.model.errors import UsageError
 from anabranch.model.outcome import Outcome
-from anabranch.model.task import NO_OPTIONS, Call, Task, digest_of, freeze_arguments
+from anabranch.model.task import NO_OPTIONS, Call, Task, digest_for_id, freeze_arguments
 from anabranch.model.validation import check_answer, check_key, check_settings
 
 Progress = Callable[[int, int | None], object]
@@ -77,8 +77,8 @@ class Mapper:
         args = (*task.args, item)
         call = Call(template.code, freeze_arguments(args, task.kwargs), template.options)
         if self._id is not None:
-            digest = digest_of([args, task.kwargs])
-            id = self._id(item) if callable(self._id) else f"{self._id}:{digest_of(item).hex()}"
+            digest = digest_for_id(task.arguments(item))
+            id = self._id(item) if callable(self._id) else f"{self._id}:{digest_for_id(item).hex()}"
             call.options = replace(call.options or NO_OPTIONS, id=check_key(id, "branch id"))
             call.options.arguments = digest
         with self._session.lock:

@@ -15,6 +15,8 @@ import msgspec
 
 from anabranch.model.errors import UsageError
 from anabranch.model.identity import fingerprint
+from anabranch.model.identity.naming import NamingWalk
+from anabranch.model.identity.walk import Walk
 from anabranch.model.proposal import Term
 from anabranch.model.records import Cost, Packed
 from anabranch.model.shipping import code
@@ -143,13 +145,19 @@ class Task(Generic[T_co]):
         options = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
         return f"ab.task({', '.join(given)})" + (options and f".options({options})")
 
+    def arguments(self, *more: object) -> list[object]:
+        """Positional and by name, with those of a partial."""
+        fn = self.fn
+        args, kwargs = (fn.args, fn.keywords) if isinstance(fn, partial) else ((), {})
+        return [(*args, *self.args, *more), kwargs | self.kwargs]
+
     def freeze(self) -> Call:
         call = freeze_call(self.fn, self.args, self.kwargs)
         call.identity = self.identity
         if self.settings:
             call.options = freeze_options(self.settings)
             if call.options.id is not None:
-                call.options.arguments = self.identity or digest_of([self.args, self.kwargs])
+                call.options.arguments = self.identity or digest_for_id(self.arguments())
         return call
 
 
@@ -182,9 +190,13 @@ def as_cost(amounts: Mapping[str, float]) -> Cost:
     return {unit: float(amount) for unit, amount in amounts.items()}
 
 
-def digest_of(value: object) -> bytes:
+def digest_for_id(value: object) -> bytes:
+    return digest_of(value, NamingWalk)
+
+
+def digest_of(value: object, kind: type[Walk] = Walk) -> bytes:
     try:
-        return fingerprint.digest(value)
+        return fingerprint.digest(value, kind)
     except fingerprint.Incomparable:
         return blake2b(codec.encode(value, "the arguments"), digest_size=16).digest()
 

@@ -49,7 +49,9 @@ def state_of(value: Any, cls: Any) -> list[object]:
     if cls.__module__ == "typing":
         return [repr(value)]
     if _is_model(cls):
-        return [*_by_name(vars(value), cls), value.__pydantic_extra__, value.__pydantic_private__]
+        given = sorted(value.__pydantic_fields_set__, key=str)  # `exclude_unset` shows it.
+        hidden = value.__pydantic_extra__, value.__pydantic_private__
+        return [*_by_name(vars(value), cls), *hidden, *given]
     if cls is MethodType:
         return [value.__func__, value.__self__]
     if issubclass(cls, set | frozenset):

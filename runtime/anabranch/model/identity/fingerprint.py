@@ -21,9 +21,9 @@ __all__ = ["Identifier", "Incomparable", "digest"]
 _SURVEYS_MAX = 32
 
 
-def digest(value: object) -> bytes:
+def digest(value: object, kind: type[Walk] = Walk) -> bytes:
     """16 bytes. A function counts by its code and data, and an instance's class by its name."""
-    walk, graph = Walk(), Graph()
+    walk, graph = kind(), Graph()
     token = walk.named_token(getattr(type(value), "__name__", "value"), value)
     walk.finish(graph)
     return hash_of((token, graph.code, graph.data))
