@@ -85,7 +85,9 @@ def test_a_queue_in_an_ordered_map_goes_on_from_drafts_behind_a_slow_item(signal
     def extend(text):
         time.sleep(0.01)
         signals.note(f"{len(text)}")
-        if text == "slow":
+        if text == "up":
+            signals.wait("2", 2)  # Two pay for the same text, so that a queue is learned.
+        elif text == "slow":
             signals.wait(f"{7 * 50_000}")  # Passed only if all the items behind it get to pay.
         return text + "." * 50_000  # Large values are passed on too.
 

@@ -48,6 +48,8 @@ class Thrift:
         habit = run.habit
         habit.met_contention()
         suspicion = Suspicion.of(attempt, record.causes, self._bare_seconds(attempt, record))
+        if self._spared is not None:  # The key is innocent only if the replay makes this very call.
+            suspicion.steps.add(self._spared)
         if attempt.uses or self._spared is not None:
             self.suspicion = suspicion
         elif suspicion.bare_seconds > PAID_SECONDS and habit.pace is not Pace.QUICK:
