@@ -20,7 +20,7 @@ from anabranch.client.remote import RemoteView
 from anabranch.client.session import Session
 from anabranch.coordinator.service import CoordinatorService, ServiceSettings
 from anabranch.inline import InlineHost
-from anabranch.log import is_url, redact
+from anabranch.log import is_url, redact, refuse_keywords
 from anabranch.model import requests
 from anabranch.model.errors import AnabranchError, InvariantError, UsageError
 from anabranch.model.hosting import Host
@@ -125,6 +125,7 @@ def _locate(log: str | os.PathLike[str] | None) -> str | None:
     if not isinstance(target, str) or not target:
         raise UsageError(f"log must be a path, a postgresql:// URL or None, not {log!r:.80}")
     _check_text(target)
+    refuse_keywords(target)
     if "://" in target and not is_url(target):
         raise UsageError(
             f"{target.partition('://')[0]}:// is no log. Give a path or postgresql://."

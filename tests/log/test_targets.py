@@ -33,7 +33,7 @@ def test_another_kind_of_url_is_not_taken_for_a_path():
 
 
 @pytest.mark.parametrize(
-    "target", ["host=127.0.0.1 password=s3cret", "password = 's3cret/x'", "host=127.0.0.1 user=me"]
+    "target", ["host=127.0.0.1 password=s3cret", "password = 's3cret://'", "host=127.0.0.1 user=me"]
 )
 def test_keyword_settings_are_neither_quoted_nor_made_a_file(target, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -7,7 +7,7 @@ holder of the log can make. Not promised: that a `commit` which raised left noth
 
 from anabranch.log.errors import Fenced, LogUnreachable
 from anabranch.log.reader import LogReader, read_log
-from anabranch.log.targets import is_url, redact
+from anabranch.log.targets import is_url, redact, refuse_keywords
 from anabranch.log.writer import Log, open_log
 
 __all__ = [
@@ -19,4 +19,5 @@ __all__ = [
     "open_log",
     "read_log",
     "redact",
+    "refuse_keywords",
 ]
