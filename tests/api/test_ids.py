@@ -50,6 +50,15 @@ def test_an_item_whose_class_gained_a_field_merges_once(define, record):
         assert run(rt, [new(n=1), new(n=1, note="another")]) == 4
 
 
+@pytest.mark.parametrize("record", RECORDS)
+def test_a_default_that_differs_between_runs_tells_items_apart(define, record):
+    with ab.open(address="inline") as rt:
+        rt.map(count, [define(f"{record}\n day: str = 'mon'").Item()], id="job")
+        item = define(f"{record}\n day: str = 'tue'").Item
+        rt.map(count, [item(day="mon"), item(), item(day="tue")], id="job")
+        assert rt.snapshot()["merges"] == 2
+
+
 def test_only_a_default_that_cannot_vary_is_left_out(define):
     source = """
         serials = iter(range(9))
@@ -70,7 +79,16 @@ def test_a_function_among_the_arguments_counts_by_its_name_if_it_has_one(define)
         assert run(rt, [{"tool": define("def tool(x): return x").tool}]) == 1
         assert run(rt, [{"tool": define("def tool(x): return -x").tool}]) == 1
         rt.map(count, define("tools = [lambda x: x, lambda x: -x]").tools, id="job")
-        assert rt.snapshot()["merges"] == 5
+        rt.map(count, [{"tool": define("def tool(x=2): return x").tool}], id="job")
+        assert rt.snapshot()["merges"] == 6
+
+
+def test_a_child_s_arguments_compare_as_the_driver_s_do(rt, define):
+    script = define("def tool(x): return x\nclass Kind: pass")
+    task = ab.task(count, [script.tool, script.Kind]).options(id="one")
+    rt.run(task)
+    rt.run(lambda b: b.submit(task).result())
+    assert rt.snapshot()["merges"] == 1
 
 
 def test_the_arguments_of_a_partial_are_compared(rt):

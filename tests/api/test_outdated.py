@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import pytest
 
 import anabranch as ab
-from tests.support import put
 
 
 @dataclass
@@ -16,6 +15,11 @@ class Order:
 
 def extend(b):
     b["log"].append("child")
+
+
+def replace(b):
+    b["log"] = b["log"][:0]
+    b["log"].sort()
 
 
 def after_a_child(b):
@@ -59,7 +63,7 @@ def test_a_change_that_would_be_lost_fails_the_branch(open_runtime, work):
 def test_an_old_object_may_be_read_moved_or_changed_once_replaced(rt):
     def work(b):
         first = b["log"] = ["first"]
-        b.submit(put, "log", []).result()
+        b.gather([replace]).result()
         first.append("as with a dict, this is another list")
         second = b["log"]
         b.submit(extend).result()

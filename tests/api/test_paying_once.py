@@ -136,16 +136,16 @@ def test_gathers_keep_their_steps_when_a_replay_swaps_them(rt, signals):
         book(signals, seat)
 
     async def top(b):
-        rows = b.get("rows", ["ab", "cd", "xy"])
+        rows = b.get("rows", ["ab", "cd", "xy", "xyz"])
         await asyncio.gather(*[b.gather(ab.task(reserve, seat) for seat in row) for row in rows])
         await asyncio.to_thread(signals.pause, "top")
         b["booked"] = True
 
     handle = rt.submit(top)
     signals.reached("top")
-    rt.run(put, "rows", ["xyz", "cd", "ab"])
+    rt.run(put, "rows", ["xyzw", "xyz", "cd", "ab"])
     signals.resume("top")
-    assert (handle.outcome().attempts, signals.count("began")) == (2, len("abcdxyz"))
+    assert (handle.outcome().attempts, signals.count("began")) == (2, len("abcd" + "xyzw" + "xyz"))
 
 
 def test_a_rerun_finds_the_steps_of_a_gather_whose_list_has_changed(rt, signals):

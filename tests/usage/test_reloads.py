@@ -1,5 +1,6 @@
 """A module that is edited and loaded again while a runtime is open."""
 
+import colorsys
 import importlib
 import os
 import sys
@@ -54,10 +55,21 @@ def test_workers_stay_unless_new_code_was_loaded(edit):
         edit(1)
         edited = importlib.import_module("edited")
         assert rt.run(edited.answer) == 1
-        importlib.reload(edited)
+        importlib.reload(colorsys)
         assert rt.run(pid) == first
         edit(22)
         assert rt.run(pid) == first
+
+
+def test_a_reload_reaches_a_module_that_a_branch_imported_first(edit):
+    edit(1)
+    with ab.open(address="local", workers=1) as rt:
+        assert rt.run(lambda b: importlib.import_module("edited").answer(b)) == 1
+        edit(22)
+        edited = importlib.import_module("edited")
+        rt.run(pid)
+        importlib.reload(edited)
+        assert rt.run(edited.answer) == 22
 
 
 def test_a_reload_does_not_disturb_an_unfinished_branch(edit, edited, signals):

@@ -154,10 +154,11 @@ class Attempt(Draft):
         self.grow(sum(map(len, filter(None, parts))) + sum(len(it.call) for it in child.effects))
         self.observe(child, exactly=exactly)
         self.staged.update(child.blobs)
+        in_place = set(child.in_place)
         for key, stored in child.writes.items():
-            if stored is not None and key in child.reads:  # It may have been changed in place.
+            if key in in_place:
                 self.outdate(key)
-            self.write(key, stored)
+            self.write(key, stored, key in in_place)
         for key, deferred in child.operations.items():
             for kind, operand in deferred:
                 self.defer_in_place(key, kind, operand)
@@ -246,3 +247,5 @@ class Attempt(Draft):
         proposal.steps, proposal.effects = list(self.steps) or NO_ITEMS, self.effects or NO_ITEMS
         proposal.tags, proposal.exact = self.tags or NO_ENTRIES, self.exact or NO_ITEMS
         proposal.claims = self.claims or NO_ENTRIES
+        if self.scope.depth:
+            proposal.in_place = list(self.in_place)

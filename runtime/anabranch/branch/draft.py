@@ -52,6 +52,7 @@ class Draft:
     operations = OnDemand(dict[str, list[Operation]])
     staged = OnDemand(dict[bytes, bytes])
     tags = OnDemand(dict[str, str])  # For keys last written by a child with a tag of its own.
+    in_place = OnDemand(set[str])  # Keys whose value was changed, and never replaced.
     # Mutable values in the user's hands, each with its encoding when last seen.
     _objects = OnDemand(dict[str, tuple[Any, bytes]])
     # The same, for values that have since been changed by other means.
@@ -103,10 +104,12 @@ class Draft:
             return
         raw = codec.encode(value, f"the value of {key!r}")
         held = None if self.plain else self._objects.get(key)
+        in_place = held is not None and held[0] is value
         if held is not None and held[1] == raw:
-            self.write(key, self.read(key))  # Its bytes may differ from `raw`, if it is pickled.
+            # Its bytes may differ from `raw`, if it is pickled.
+            self.write(key, self.read(key), in_place)
         else:
-            self._store(key, raw)
+            self._store(key, raw, in_place)
         if type(value) not in codec.IMMUTABLE:
             self._objects[key] = value, raw
 
@@ -138,7 +141,7 @@ class Draft:
         value, last = self._objects[key]
         raw = codec.encode(value, f"the value of {key!r}")
         if raw != last:
-            self._store(key, raw)
+            self._store(key, raw, True)
             self._objects[key] = value, raw
 
     def outdate(self, key: str) -> None:
@@ -161,11 +164,11 @@ class Draft:
                         "it gives."
                     )
 
-    def _store(self, key: str, raw: bytes) -> None:
+    def _store(self, key: str, raw: bytes, in_place: bool) -> None:
         self._size += len(raw) + len(key)
         if self._size > PROPOSAL_BYTES_MAX:
             self._recount(len(raw))
-        self.write(key, large.stow(raw, self))
+        self.write(key, large.stow(raw, self), in_place)
 
     # In stored values.
 
@@ -212,9 +215,13 @@ class Draft:
         self.checks[key, limit, at_least, *check.earlier] = check
         return check.answer
 
-    def write(self, key: str, stored: Stored) -> None:
+    def write(self, key: str, stored: Stored, in_place: bool = False) -> None:
+        if in_place and (key not in self.changes or key in self.operations):
+            self.in_place.add(key)
         self.changes[key] = stored
         if not self.plain:
+            if not in_place:
+                self.in_place.discard(key)
             self.operations.pop(key, None)
             self._objects.pop(key, None)
             self.tags.pop(key, None)

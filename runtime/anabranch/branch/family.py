@@ -118,9 +118,8 @@ class Family:
         scope = self._parent.scope
         names = {_member_name(call) for call in members}
         with scope.site.lock:
-            shared = scope.memory.gathers_with(scope.id, names)
-            free = shared.keys() - self._children.keys()
-            id = own if own in free or not free else max(sorted(free), key=shared.__getitem__)
+            free = scope.memory.gathers_with(scope.id, names).difference(self._children)
+            id = own if own in free or not free else scope.memory.earliest(free)
             for name in names:
                 scope.memory.note_member(id, name)
         return id

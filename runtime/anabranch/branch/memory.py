@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Container, Iterable
 
 from anabranch.client.waiting import Latch
@@ -22,6 +21,7 @@ class Memory:
         self._spent: dict[str, Cost] = {}  # By scope.
         self._by_name: dict[tuple[str, str], list[StepRecord]] = {}
         self._gathers: dict[tuple[str, str], set[str]] = {}  # By parent and member.
+        self._gather_places: dict[str, int] = {}
 
     def learn(self, steps: Iterable[StepRecord]) -> None:
         for step in steps:
@@ -35,13 +35,14 @@ class Memory:
 
     def note_member(self, gather: str, name: str) -> None:
         self._gathers.setdefault((gather.rpartition("/")[0], name), set()).add(gather)
+        self._gather_places.setdefault(gather, len(self._gather_places))
 
-    def gathers_with(self, parent: str, names: Iterable[str]) -> Counter[str]:
-        """The ids of the parent's gathers so far, with how many of these members each had."""
-        shared: Counter[str] = Counter()
-        for name in names:
-            shared.update(self._gathers.get((parent, name), ()))
-        return shared
+    def gathers_with(self, parent: str, names: Iterable[str]) -> set[str]:
+        """The ids of the parent's gathers so far that had any of these members."""
+        return set[str]().union(*(self._gathers.get((parent, name), ()) for name in names))
+
+    def earliest(self, gathers: Iterable[str]) -> str:
+        return min(gathers, key=self._gather_places.__getitem__)
 
     def recall(self, key: bytes) -> StepRecord | None:
         step = self.steps.get(key)

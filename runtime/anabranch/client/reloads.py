@@ -19,6 +19,9 @@ class Reloads:
         # What `changed` must look at, and whether each was reloaded in place. Mostly it is empty.
         self.suspects: dict[str, bool] = {}
         self._changed: set[str] = set()
+        self._late: set[str] = (
+            set()
+        )  # Edited, then first imported here: perhaps by a branch before.
         self._opened_at = time.time_ns()
         self._stamps = {name: _stamp(name) for name in list(sys.modules)}
         _open.add(self)
@@ -33,14 +36,16 @@ class Reloads:
             name, in_place = self.suspects.popitem()
             if now := _stamp(name):
                 before, self._stamps[name] = self._stamps.get(name), now
-                # With no stamp it is new here, but a branch may have imported it for itself.
-                if now != before if before else in_place and now[0] > self._opened_at:
+                if not before and now[0] > self._opened_at:
+                    self._late.add(name)
+                if (before and now != before) or (in_place and name in self._late):
                     self._changed.add(name)
         self.suspects |= dict.fromkeys(self._changed, False)  # So that it is asked again.
         return sorted(self._changed)
 
     def settle(self) -> None:
         self._changed.clear()
+        self._late.clear()
 
     def close(self) -> None:
         _open.discard(self)

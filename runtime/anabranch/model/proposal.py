@@ -87,6 +87,7 @@ class Proposal(Packed, array_like=False, omit_defaults=True):
     blobs: dict[bytes, bytes] = NO_ENTRIES
     tags: dict[str, str] = NO_ENTRIES  # For keys written by children with a tag of their own.
     exact: list[str] = NO_ITEMS  # Reads that `same` may not excuse.
+    in_place: list[str] = NO_ITEMS  # For a parent: the keys that it changed without replacing.
     claims: dict[str, Claim] = NO_ENTRIES  # The given ids of the children that merged into it.
     ids: dict[str, bool] = NO_ENTRIES  # For each id given to a child, whether it had merged before.
     contract: int = 0

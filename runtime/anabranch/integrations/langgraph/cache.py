@@ -114,7 +114,7 @@ def _land(attempt: Attempt, prompt: str, model: str) -> tuple[float, Settings]:
         began, settings = under_way[key].pop()
         if not under_way[key]:
             del under_way[key]
-    settings.leave_out_changes(now)
+    settings.leave_out_tallies(now)
     return perf_counter() - began, settings
 
 

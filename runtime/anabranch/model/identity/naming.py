@@ -8,60 +8,68 @@ from functools import lru_cache
 from types import FunctionType
 from typing import Any, Final
 
+from anabranch.model.identity.kinds import unwrap
 from anabranch.model.identity.walk import Walk
-from anabranch.model.shipping.origins import EMPTY, lookup
-from anabranch.model.shipping.travel import CachedFunction
+from anabranch.model.shipping.origins import lookup
+from anabranch.model.shipping.passports import plain_name, registry
 from anabranch.model.values import instances, wire
 
-_EMPTY_FACTORIES: Final = (list, dict, set, frozenset, tuple)
+_CONTAINERS: Final = (list, dict, set, frozenset, tuple)
+_MAY_BE_BLANK: Final = (type(None), bool, int, float, str, bytes, *_CONTAINERS)
 
 
 class NamingWalk(Walk):
-    """What a module holds by name counts by that name, and a field at its default not at all."""
+    """A top-level definition counts by its name, and a field at a blank default not at all.
+
+    Other defaults count, since one such as today's date tells one run's items from the next's.
+    """
 
     __slots__ = ()
 
     def _contents(self, value: Any, cls: Any, strict: bool) -> object:
-        if cls is FunctionType or cls is CachedFunction or issubclass(cls, type):
-            name = value.__module__, getattr(value, "__qualname__", "")
-            if lookup(*name) is value:
-                return "named", *name
+        if type(fn := unwrap(value)) is FunctionType:
+            if "<" not in fn.__qualname__ and not fn.__closure__:
+                defaults = self.token((fn.__defaults__, fn.__kwdefaults__), strict=False)
+                return "function", fn.__module__, fn.__qualname__, defaults
+        elif issubclass(cls, type):
+            name = plain_name(value)
+            if lookup(*name.split(":", 1)) is value or registry.current(name) is value:
+                return "class", name
         elif (record := _record_of(cls)) and (parts := instances.PARTS[record[0]](value)):
-            chosen = self._chosen(value, *record, *parts, strict)
+            chosen = _chosen(value, *record, *parts)
             return "record", self._label(cls), self._tokens([*chosen], strict)
         return super()._contents(value, cls, strict)
 
-    def _chosen(
-        self, value: Any, form: int, defaults: dict[str, Any], content: Any, rest: Any, strict: bool
-    ) -> Iterator[object]:
-        fields = value._asdict() if form == wire.NAMED_TUPLE else content
-        given = value.__pydantic_fields_set__ if form == wire.MODEL else ()
-        for name in sorted(fields):
-            field, default = fields[name], defaults.get(name, EMPTY)
-            may_be_default = type(field) is type(default) and name not in given
-            if not may_be_default or self._differs(field, default, strict):
-                yield from (name, field)
-        others = rest[:2] if rest and form == wire.MODEL else [rest]
-        yield from filter(None, others)
 
-    def _differs(self, field: object, default: object, strict: bool) -> bool:
-        # By `repr`, since the tokens 0.0 and -0.0 are equal, and NaN is not equal to itself.
-        return repr(self.token(field, strict)) != repr(self.token(default, strict))
+def _chosen(
+    value: Any, form: int, blanks: dict[str, object], content: Any, rest: Any
+) -> Iterator[object]:
+    fields = value._asdict() if form == wire.NAMED_TUPLE else content
+    for name, field in sorted(fields.items()):
+        # By `repr`, since 0, False and -0.0 are all equal.
+        if not (name in blanks and _is_blank(field) and repr(field) == repr(blanks[name])):
+            yield from (name, field)
+    yield from filter(None, rest[:2] if rest and form == wire.MODEL else [rest])
+
+
+def _is_blank(value: object) -> bool:
+    return type(value) in _MAY_BE_BLANK and not value
 
 
 @lru_cache(maxsize=1024)
-def _record_of(cls: Any) -> tuple[int, dict[str, Any]] | None:
-    """Its form and its defaults. A factory that may give another value each time is no default."""
+def _record_of(cls: Any) -> tuple[int, dict[str, object]] | None:
+    """Its form, and those of its defaults that are blank."""
     form = instances.form_of(cls)
     if form == wire.NAMED_TUPLE:
-        return form, cls._field_defaults
-    if form == wire.DATACLASS:
-        fields = {field.name: field for field in dataclasses.fields(cls)}
+        defaults = cls._field_defaults
+    elif form == wire.DATACLASS:
+        defaults = {field.name: _default(field) for field in dataclasses.fields(cls)}
     elif form == wire.MODEL:
-        fields = cls.model_fields
+        defaults = {name: _default(field) for name, field in cls.model_fields.items()}
     else:
         return None
-    return form, {
-        name: it.default_factory() if it.default_factory in _EMPTY_FACTORIES else it.default
-        for name, it in fields.items()
-    }
+    return form, {name: default for name, default in defaults.items() if _is_blank(default)}
+
+
+def _default(field: Any) -> object:
+    return field.default_factory() if field.default_factory in _CONTAINERS else field.default
