@@ -20,17 +20,21 @@ if TYPE_CHECKING:
 class Scope:
     """As it stands, this serves a branch in its caller's hands. A worker's runs extend it."""
 
-    options: Options = NO_OPTIONS
-    depth = 0
-    runs = 0  # How often its root's id has ended unmerged.
-    durable = False  # Its root has a given id, so its steps go to disk.
-    budgets: dict[str, Cost] = NO_ENTRIES  # Its own and its ancestors', by id.
-    bases: dict[str, Stored] = NO_ENTRIES  # What its blind writes replace.
-    claimed: Mapping[str, Claim] = NO_ENTRIES  # Ids that have merged into its ancestors.
-    _memory: Memory | None = None
+    __slots__ = (
+        "__weakref__", "_memory", "bases", "budgets", "claimed", "depth", "durable", "id",
+        "options", "root", "runs", "site",
+    )  # fmt: skip
 
-    def __init__(self, site: Site, id: str, root: str) -> None:
+    def __init__(self, site: Site, id: str, root: str, options: Options = NO_OPTIONS) -> None:
         self.site, self.id, self.root = site, id, root
+        self.options = options
+        self.depth = 0
+        self.runs = 0  # How often its root's id has ended unmerged.
+        self.durable = False  # Its root has a given id, so its steps go to disk.
+        self.budgets: dict[str, Cost] = NO_ENTRIES  # Its own and its ancestors', by id.
+        self.bases: dict[str, Stored] = NO_ENTRIES  # What its blind writes replace.
+        self.claimed: Mapping[str, Claim] = NO_ENTRIES  # Ids that have merged into its ancestors.
+        self._memory: Memory | None = None
 
     @property
     def memory(self) -> Memory:

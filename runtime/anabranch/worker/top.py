@@ -28,50 +28,54 @@ if TYPE_CHECKING:
     from anabranch.worker.worker import Worker
 
 _UNSEEN_CAUSES = ("epoch", "provenance", "revision", "id")  # No rebase here would find these.
+_NO_KEYS: frozenset[str | None] = frozenset()
 
 
 class TopRun(Run):
-    attempts = 0
-    idle = False  # It waits for news, without a slot or a thread.
-    proposed = False  # The coordinator owes it an answer.
-    merging = False  # That proposal is in the replica's head.
-    follows: str | None = None  # Its merge gate is closed until this branch has ended.
-    followers: tuple[TopRun, ...] = ()
-    guess: m.Guess | None = None  # The drafts of its predecessors.
-    lane: str | None = None  # The ordered map that it is an item of.
-    base: tuple[int, int] | None = None
-
-    # Its place in queues.
-    home: str | None = None  # The key whose home it was sent to. It follows no other.
-    turns: tuple[str, ...] = ()
-    wanted: tuple[str, ...] = ()  # The turns that it waits for.
-    parked_on: str | None = None
-    parks = 0
-    jumps_queues = False
-
-    _thrift: Thrift | None = None
-    _setbacks: Setbacks | None = None
-    _record: AttemptRecord
-    _proposal: Proposal | None = None  # As the last attempt made it.
-    _offer: Proposal | None = None  # The same, or as amended since.
-    _amending = False
-    _findings: list[Mismatch] | None = None  # What amending could not cure.
-    _breaches: list[Mismatch] | None = None  # Why it is stale, if that is known without a rebase.
-    _last_output: object = None
-    _contested: frozenset[str | None] = frozenset()  # Blind writes that the coordinator refused.
-    _on_truth = _timed_apart = False
+    # It has too many attributes for Python to lay out by itself, and slots save a tenth of a run.
+    __slots__ = (
+        "_amending", "_breaches", "_contested", "_findings", "_last_output", "_offer", "_on_truth",
+        "_proposal", "_record", "_setbacks", "_thrift", "_timed_apart", "age", "attempts", "base",
+        "followers", "follows", "guess", "home", "idle", "jumps_queues", "lane", "merging",
+        "parked_on", "parks", "proposed", "turns", "wanted",
+    )  # fmt: skip
 
     def __init__(self, worker: Worker, submit: m.Submit, code: Code) -> None:
         options = submit.options or NO_OPTIONS
-        super().__init__(worker, submit.id, submit.id, code, submit.arguments, options)
+        Run.__init__(self, worker, submit.id, submit.id, code, submit.arguments, options)
         self.ticket, self.age, self.span = submit.ticket, submit.age, submit.span
-        if submit.options is not None:
-            self.durable, self.base = options.id is not None, submit.base
-            self._on_truth = bool(options.contract)  # A guess that fails must not break it.
-            if options.budget is not None:
-                self.budgets = {self.id: options.budget}
-        if submit.lane is not None or submit.follows is not None:
-            self.follows, self.lane = submit.follows, submit.lane
+        self.durable = options.id is not None
+        if options.budget is not None:
+            self.budgets = {self.id: options.budget}
+        self.attempts = 0
+        self.idle = False  # It waits for news, without a slot or a thread.
+        self.proposed = False  # The coordinator owes it an answer.
+        self.merging = False  # That proposal is in the replica's head.
+        self.follows = submit.follows  # Its merge gate is closed until this branch has ended.
+        self.followers: tuple[TopRun, ...] = ()
+        self.guess: m.Guess | None = None  # The drafts of its predecessors.
+        self.lane = submit.lane  # The ordered map that it is an item of.
+        self.base = submit.base
+
+        # Its place in queues.
+        self.home: str | None = None  # The key whose home it was sent to. It follows no other.
+        self.turns: tuple[str, ...] = ()
+        self.wanted: tuple[str, ...] = ()  # The turns that it waits for.
+        self.parked_on: str | None = None
+        self.parks = 0
+        self.jumps_queues = False
+
+        self._thrift: Thrift | None = None
+        self._setbacks: Setbacks | None = None
+        self._record: AttemptRecord
+        self._proposal: Proposal | None = None  # As the last attempt made it.
+        self._offer: Proposal | None = None  # The same, or as amended since.
+        self._findings: list[Mismatch] | None = None  # What amending could not cure.
+        self._breaches: list[Mismatch] | None = None  # Why it is stale, if known without a rebase.
+        self._last_output: object = None
+        self._contested = _NO_KEYS  # Blind writes that the coordinator refused.
+        self._on_truth = bool(options.contract)  # A guess that fails must not break it.
+        self._amending = self._timed_apart = False
 
     async def go(self, mode: Mode) -> None:
         worker = self.worker
