@@ -67,7 +67,8 @@ class Run:
                 yield 0.1
 
     def perform(self, program, view, truth):
-        self.attempt = Attempt(SimpleNamespace(site=self.worker, bases=self.bases), view, truth, 1)
+        scope = SimpleNamespace(site=self.worker, bases=self.bases, depth=0)
+        self.attempt = Attempt(scope, view, truth, 1)
         yield self.world.random() * self.world.dice.choice([0.002, 0.05, 0.15])
         try:
             value = codec.encode((yield from interpret(program, self, self.id)))
