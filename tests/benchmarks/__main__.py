@@ -53,7 +53,7 @@ VARIANTS = {
     "*async functions, a loop of `submit`": ("anabranch --variant async-submit", THREE),
     "*keys spelled as hashes": ("anabranch --twist scrambled", {"edits": ""}),
     "*the hot keys move halfway": ("anabranch --twist moving", {"orders": "", "edits": ""}),
-    "no steps at all": ("anabranch --variant no-steps", {"orders": SLOW, "edits": ""}),
+    "*no steps at all": ("anabranch --variant no-steps", {"orders": SLOW, "edits": ""}),
     "`ordered=True`": ("anabranch --variant ordered", THREE),
     "the log on PostgreSQL": ("anabranch --variant postgres", {"tiny": "", "orders": ""}),
     "tracing on": ("anabranch --variant traced", {"tiny": "", "orders": ""}),
