@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
@@ -14,6 +13,7 @@ from dulwich.ignore import IgnoreFilter, Pattern, read_ignore_patterns
 
 from anabranch.cli.terminal import note
 from anabranch.log import read_log
+from anabranch.log.targets import database_of
 from anabranch.model.errors import LogError
 
 # What Ray's dashboard takes in one request.
@@ -104,7 +104,7 @@ def _stays_here(path: Path) -> bool:
         return True
     if path.is_dir():
         return (path / "pyvenv.cfg").exists() or (path / "conda-meta").exists()
-    database = re.sub(r"-(wal|shm|journal)$", "", str(path))
+    database = database_of(str(path))
     try:
         read_log(database).close()
     except LogError:

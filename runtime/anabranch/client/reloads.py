@@ -19,9 +19,8 @@ class Reloads:
         # What `changed` must look at, and whether each was reloaded in place. Mostly it is empty.
         self.suspects: dict[str, bool] = {}
         self._changed: set[str] = set()
-        self._late: set[str] = (
-            set()
-        )  # Edited, then first imported here: perhaps by a branch before.
+        # Edited, and only then imported here. A branch may have imported the older code.
+        self._late: set[str] = set()
         self._opened_at = time.time_ns()
         self._stamps = {name: _stamp(name) for name in list(sys.modules)}
         _open.add(self)

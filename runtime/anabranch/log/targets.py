@@ -18,6 +18,11 @@ def is_url(target: str) -> bool:
     return target.startswith(("postgresql://", "postgres://"))
 
 
+def database_of(path: str) -> str:
+    """The SQLite database that `path` would be a side file of, or else `path` itself."""
+    return re.sub(r"-(wal|shm|journal)$", "", path)
+
+
 def refuse_keywords(target: str) -> None:
     """Keeps a connection string from becoming the name of a file, or being quoted as one."""
     if not is_url(target) and (_PASSWORD_KEYWORD.search(target) or _KEYWORDS.search(target)):

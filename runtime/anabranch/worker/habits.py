@@ -90,7 +90,6 @@ class Habit:
     def __init__(self, kind: str, concurrency: int) -> None:
         self.kind = kind
         self.pace = self.reported = Pace.UNKNOWN
-        self.is_quick = False  # Asked for each run, and naming an enum's member is slow.
         self.seconds = 0.0
         self.contended = 0  # Runs to go until it is forgotten.
         self.guesses = False  # Whether a first attempt starts on this worker's unmerged writes.
@@ -129,14 +128,14 @@ class Habit:
         self._is_heavy = cores > _HEAVY_CORES and usual > min(_HEAVY_SECONDS, self.seconds / 4)
 
     def turned_slow(self) -> None:
-        self._quick_votes, self.pace, self.is_quick = 0, Pace.UNKNOWN, False
+        self._quick_votes, self.pace = 0, Pace.UNKNOWN
 
     def is_brief(self, seconds: float) -> bool:
-        return self.is_quick or 0 < self.seconds < seconds
+        return self.pace is Pace.QUICK or 0 < self.seconds < seconds
 
     def met_contention(self) -> None:
         # Starting on a guess costs a little, so a quick function's odd replay is let be.
-        self.guesses = not self.is_quick or self.contended > _CONTENDED_FOR_RUNS - 4
+        self.guesses = self.pace is not Pace.QUICK or self.contended > _CONTENDED_FOR_RUNS - 4
         self.contended = _CONTENDED_FOR_RUNS
         self._set_pace()
 
@@ -149,7 +148,6 @@ class Habit:
             self.pace = Pace.CONTENDED
         elif self.seconds:
             self.pace = Pace.WAITING
-        self.is_quick = self.pace is Pace.QUICK
 
     def wasted(self, suspicion: Suspicion) -> None:
         """Blame the likeliest family. A key that is only read cannot be cured by a queue."""

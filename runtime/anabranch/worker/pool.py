@@ -20,6 +20,7 @@ from weakref import ref
 
 from anabranch.client.loop import call_on, shared_loop
 from anabranch.client.waiting import AWAITING, BLOCKING, Latch, drive
+from anabranch.model.messages import Pace
 
 if TYPE_CHECKING:
     from anabranch.worker.run import Run
@@ -207,7 +208,7 @@ class Pool:
                 if self.running:
                     self._quick_in_a_row, self._stalls = 0, self._stalls + 1
                 run = self._take(me, now)
-                if self._stalls == _STALLS_MAX and run.habit.is_quick:
+                if self._stalls == _STALLS_MAX and run.habit.pace is Pace.QUICK:
                     self._on_stall(run)
                 return run
 
@@ -225,7 +226,7 @@ class Pool:
         run = self.ready.popleft()
         self.seize(run)
         self._last_taker, self._last_taken_at = me, now
-        self._last_was_quick = run.habit.is_quick
+        self._last_was_quick = run.habit.pace is Pace.QUICK
         if not self._seeking:
             self.pump()
         return run

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from anabranch.branch.attempt import Attempt
+from anabranch.model.messages import Pace
 from anabranch.model.records import AttemptRecord
 from anabranch.state.rebase import moved
 from anabranch.worker.habits import PAID_SECONDS, Suspicion, written_families
@@ -51,7 +52,7 @@ class Thrift:
             suspicion.steps.add(self._spared)
         if attempt.uses or self._spared is not None:
             self.suspicion = suspicion
-        elif suspicion.bare_seconds > PAID_SECONDS and not habit.is_quick:
+        elif suspicion.bare_seconds > PAID_SECONDS and habit.pace is not Pace.QUICK:
             self._found_waste(run, suspicion)
         elif attempt.over:
             habit.acquit(suspicion.families)

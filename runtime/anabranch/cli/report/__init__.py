@@ -1,7 +1,6 @@
 """`anabranch report`."""
 
 import os
-import re
 from pathlib import Path
 
 import click
@@ -12,6 +11,7 @@ from anabranch.cli.source import json_option, log_argument, reading
 from anabranch.cli.terminal import print_json, say
 from anabranch.cli.wording import counted, printable
 from anabranch.log import redact
+from anabranch.log.targets import database_of
 
 
 @click.command()
@@ -66,7 +66,7 @@ def report(target: str, output: Path, last: int, as_json: bool) -> None:
 
 def _is_sqlite(path: Path) -> bool:
     """Whether `path` is a database, or a side file of one."""
-    database = re.sub(r"-(wal|shm|journal)$", "", str(path))
+    database = database_of(str(path))
     if not os.path.isfile(database):
         return False
     with open(database, "rb") as file:

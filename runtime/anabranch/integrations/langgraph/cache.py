@@ -42,8 +42,9 @@ class BranchCache(BaseCache):
             return None
         attempt.check_signal()
         asked, settings = read_prompt(prompt), Settings()
+        model: list[object] = [llm_string, settings.digest()]
         for with_ids in True, False:
-            call = _claim(attempt, asked, [llm_string, settings.digest()], with_ids=with_ids)
+            call = _claim(attempt, asked, model, with_ids=with_ids)
             if (earlier := call.reuse()) is not None:
                 assert earlier.result is not None
                 with Measured(call):
